@@ -1,0 +1,104 @@
+"""The `stratckpt` program: its commands, and the one place where failures become exit codes."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from stratckpt import __version__
+from stratckpt.cli import infer
+from stratckpt.errors import StratckptError, StratckptWarning
+
+FAILED = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+class _Program(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        with _printed_warnings(), _exit_codes(debug=ctx.params["debug"]):
+            result = super().invoke(ctx)
+            sys.stdout.flush()
+            return result
+
+
+app = typer.Typer(
+    cls=_Program,
+    name="stratckpt",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.add_typer(infer.app, name="infer")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stratckpt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show a traceback on failure.")] = False,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Reshard, validate, compare and convert MindSpore's parallel-strategy checkpoints.
+
+    Exits 0 on success, 1 on findings or differences, and 2 when it could not do its job.
+    """
+
+
+@contextmanager
+def _printed_warnings() -> Iterator[None]:
+    from stratckpt.report.console import print_warning
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", StratckptWarning)
+        warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
+        yield
+
+
+@contextmanager
+def _exit_codes(*, debug: bool) -> Iterator[None]:
+    from stratckpt.report.console import print_error
+
+    try:
+        yield
+    except BrokenPipeError:
+        # Python flushes standard output once more on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(PIPE_CLOSED) from None
+    except KeyboardInterrupt:
+        print_error(StratckptError("interrupted"))
+        raise typer.Exit(INTERRUPTED) from None
+    except Exception as error:
+        if type(error).__module__.partition(".")[0] in ("typer", "click"):
+            raise  # Usage errors and plain exits are the framework's to show.
+        if debug:
+            sys.excepthook(type(error), error, error.__traceback__)
+        print_error(_explained(error))
+        raise typer.Exit(FAILED) from None
+
+
+def _explained(error: Exception) -> StratckptError:
+    if isinstance(error, StratckptError):
+        return error
+    if isinstance(error, OSError):
+        return StratckptError(error.strerror or str(error), where=error.filename or "")
+    return StratckptError(
+        f"internal error: {error!r}", hint="run `stratckpt --debug …` and report the traceback"
+    )
+
+
+def main() -> None:
+    app(prog_name="stratckpt")

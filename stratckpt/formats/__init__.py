@@ -1,0 +1,1 @@
+"""Strategy files, group files and other small documents, to and from bytes."""

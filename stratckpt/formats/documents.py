@@ -1,0 +1,117 @@
+"""Reading small files whole, and JSON checked against the schemas in `schemas/`."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stratckpt.core.limits import MAX_DOCUMENT_BYTES
+from stratckpt.errors import StratckptError
+from stratckpt.text import byte_size
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
+
+STANDARD_STREAM = Path("-")
+_MAX_MESSAGE = 200
+
+
+class FormatError(StratckptError):
+    """A file that is not what it should be: empty, cut short, corrupt or of another kind."""
+
+
+class SchemaError(FormatError):
+    """A document that parses, but lacks fields or has wrong ones."""
+
+    def __init__(self, faults: list[tuple[str, str]], *, where: object, hint: str = "") -> None:
+        place, message = faults[0]
+        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
+        super().__init__(f"{place}: {message}{more}", where=where, hint=hint)
+        self.faults = faults
+        """Each fault's path in the document, and what is wrong there."""
+
+
+def read_document(path: Path) -> bytes:
+    """The bytes of a file, or of standard input for `-`."""
+    if path == STANDARD_STREAM:
+        data = sys.stdin.buffer.read(MAX_DOCUMENT_BYTES + 1)
+    elif path.stat().st_size > MAX_DOCUMENT_BYTES:
+        raise _too_large(path)
+    else:
+        with path.open("rb") as file:
+            data = file.read(MAX_DOCUMENT_BYTES + 1)
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise _too_large(path)
+    if not data:
+        raise FormatError("the file is empty", where=path, hint="copy or save it again")
+    return data
+
+
+def parse_json(data: bytes, where: object) -> Any:
+    """The standard library's parser, since it can see duplicate keys and takes a BOM."""
+    try:
+        document = json.loads(data, object_pairs_hook=_unique_keys)
+        # An escaped half of a surrogate pair parses, but is not text.
+        json.dumps(document, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise FormatError(
+            f"not valid JSON: {error}", where=where, hint="mend the file, or save it again"
+        ) from None
+    return document
+
+
+def read_json(path: Path, schema: str) -> Any:
+    document = parse_json(read_document(path), path)
+    check_schema(document, schema, path)
+    return document
+
+
+def check_schema(document: object, schema: str, where: object) -> None:
+    """Raise unless `document` conforms to `schemas/<schema>.schema.json`."""
+    if faults := sorted(schema_faults(document, schema)):
+        raise SchemaError(faults, where=where, hint=f"see schemas/{schema}.schema.json")
+
+
+def schema_faults(document: object, schema: str) -> Iterator[tuple[str, str]]:
+    for error in _validator(schema).iter_errors(document):  # type: ignore[arg-type]
+        message = error.message
+        if len(message) > _MAX_MESSAGE:  # It quotes the value, which may be the whole file.
+            message = f"{message[: _MAX_MESSAGE // 2]} … {message[-_MAX_MESSAGE // 2 :]}"
+        yield error.json_path, message
+
+
+def schema_path(schema: str) -> Path:
+    """A wheel has the schemas inside the package, and a checkout has them beside it."""
+    package = Path(__file__).parents[1]
+    root = package if (package / "schemas").is_dir() else package.parent
+    return root / "schemas" / f"{schema}.schema.json"
+
+
+@cache
+def _validator(schema: str) -> "Validator":
+    from jsonschema import Draft202012Validator, validators
+
+    # JSON Schema counts 2.0 as an integer, but the readers go on to index and multiply with it.
+    types = Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, x: type(x) is int)
+    strict = validators.extend(Draft202012Validator, type_checker=types)  # type: ignore[no-untyped-call]
+    validator: Validator = strict(json.loads(schema_path(schema).read_bytes()))
+    return validator
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"duplicate key {key!r}")
+    return members
+
+
+def _too_large(path: Path) -> FormatError:
+    return FormatError(
+        f"larger than the limit of {byte_size(MAX_DOCUMENT_BYTES)} for this kind of file",
+        where=path,
+        hint="check that it is not a weight file",
+    )
