@@ -1,0 +1,7 @@
+"""What MindSpore's compiler makes of a strategy. Pure functions; nothing here prints."""
+
+from stratckpt.operators.errors import CaseError, Refused
+from stratckpt.operators.infer import possible_input_layouts
+from stratckpt.operators.names import group_name
+
+__all__ = ["CaseError", "Refused", "group_name", "possible_input_layouts"]

@@ -1,0 +1,37 @@
+"""The question: one use of an operator, with its strategy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stratckpt.core.box import Shape
+from stratckpt.operators.cluster import Cluster
+
+Cuts = tuple[int, ...]
+"""The parts per dim of one tensor."""
+Strategy = tuple[Cuts, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    shapes: tuple[Shape, ...]
+    strategy: Strategy
+    cluster: Cluster
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    """Attributes and constant arguments by name, typed as in infer-op.schema.json."""
+    out_strategy: Strategy | None = None
+    legacy: bool = False
+    """Whether convolutions follow MindSpore 1.5."""
+
+
+def as_strategy(lists: Sequence[Sequence[int]]) -> Strategy:
+    return tuple(map(tuple, lists))
+
+
+def spelled(strategy: Sequence[Sequence[int]]) -> str:
+    """
+    >>> spelled([(2, 1), (4,)])
+    '[[2, 1], [4]]'
+    """
+    return str([list(cuts) for cuts in strategy])

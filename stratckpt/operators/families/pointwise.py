@@ -1,0 +1,64 @@
+"""Operators of one tensor whose result lies as their input does."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
+
+from stratckpt.operators.call import Call
+from stratckpt.operators.errors import Refused
+from stratckpt.operators.family import Family, Names, Rule, down
+from stratckpt.operators.sharding import Sharding
+
+
+class Unary(Family):
+    ops: ClassVar[Names] = (
+        *("ReLU", "ReLU6", "GeLU", "Gelu", "FastGeLU", "FastGelu", "SiLU", "Elu", "SeLU", "Mish"),
+        *("Sigmoid", "HSigmoid", "HSwish", "Softplus", "Softsign", "Tanh", "Erf", "Erfc"),
+        *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "LogicalNot", "OnesLike", "ZerosLike"),
+        *("Square", "Sqrt", "Rsqrt", "Reciprocal", "Exp", "Expm1", "Log", "Log1p"),
+        *("Sin", "Cos", "Tan", "Asin", "ACos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
+    )
+    attributes = None
+
+    def rule(self) -> Rule:
+        [cuts] = self.strategy
+        return Rule(cuts, [down(len(cuts))], [down(len(cuts))] * len(self.outputs))
+
+
+class Dropout(Unary):
+    ops = ("Dropout",)
+    outputs = ("y", "mask")
+
+
+class Cast(Unary):
+    ops = ("Cast",)
+    constants = ("dtype",)
+
+    def shard(self) -> Sharding:
+        note = (
+            "Cast has this layout only when strategies are searched. In semi-automatic mode it "
+            "ignores its strategy, and tensors pass through as they are."
+        )
+        return replace(super().shard(), notes=(note,))
+
+
+class Softmax(Family):
+    ops = ("Softmax", "LogSoftmax")
+    attributes = ("axis",)
+
+    def rule(self) -> Rule:
+        [cuts] = self.strategy
+        self.require_ndim(0, bool(cuts), "at least 1")
+        for dim in self.dims(self.attrs.get("axis", -1), len(cuts)):
+            if cuts[dim] > 1:
+                raise Refused(
+                    "softmax-axis",
+                    f"{self.call.op} normalises dim {dim}, which is cut into {cuts[dim]} parts",
+                )
+        return Rule(cuts, [down(len(cuts))], [down(len(cuts))])
+
+    @classmethod
+    def variants(cls, call: Call) -> Iterator[Call]:
+        yield call
+        for dim in range(len(call.shapes[0])):
+            yield replace(call, attrs={"axis": dim})

@@ -1,0 +1,27 @@
+"""Transpose: each dim takes its axis along."""
+
+from collections.abc import Sequence
+
+from stratckpt.core.box import Shape
+from stratckpt.operators.call import Call
+from stratckpt.operators.errors import CaseError
+from stratckpt.operators.family import Family, Rule, down
+
+
+class Transpose(Family):
+    ops = ("Transpose",)
+    constants = ("perm",)
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        ndim = len(self.shapes[0])
+        self.order = self.dims(self.attrs.get("perm", down(ndim)), ndim)
+        if len(self.order) != ndim:
+            raise CaseError(f"perm {self.order} does not list all {ndim} dims")
+
+    def output_shapes(self) -> Sequence[Shape]:
+        return [tuple(self.shapes[0][dim] for dim in self.order)]
+
+    def rule(self) -> Rule:
+        axes = down(len(self.order))
+        return Rule(self.strategy[0], [axes], [[axes[dim] for dim in self.order]])

@@ -1,0 +1,130 @@
+"""From a strategy to layouts and subgraphs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+from functools import lru_cache
+from math import lcm
+
+from stratckpt.core.layout import Layout
+from stratckpt.core.mesh import LayoutError
+from stratckpt.operators import families  # noqa: F401  (fills the registry)
+from stratckpt.operators.call import Call, Strategy, as_strategy
+from stratckpt.operators.cluster import Cluster
+from stratckpt.operators.errors import CaseError, Refused
+from stratckpt.operators.family import FAMILIES, REPEATS_LAST, Family, check_arity
+from stratckpt.operators.graph import Graph, GraphBuilder
+from stratckpt.operators.names import Naming
+from stratckpt.operators.sharding import Sharding
+
+_NEVER_SAVED = {"Reshape"}
+"""Operators whose layouts come from their neighbours, so that a strategy alone tells nothing."""
+
+
+def family_of(op: str) -> type[Family]:
+    if op not in FAMILIES:
+        raise CaseError(f"no rule for operator {op!r}", hint=suggestion(op, FAMILIES))
+    return FAMILIES[op]
+
+
+def infer(call: Call) -> Sharding:
+    """The layouts that the compiler gives `call`. Raises `Refused` if it would give none."""
+    return _checked(call).shard()
+
+
+def operator_graph(call: Call, naming: Naming) -> Graph:
+    """The subgraph that replaces the operator on the call's rank."""
+    family = _checked(call)
+    sharding = family.shard()
+    graph = GraphBuilder(naming, call.cluster)
+    inputs = list(map(graph.input, family.inputs, sharding.input_slices))
+    return graph.finish(family.build(graph, sharding, inputs))
+
+
+def possible_input_layouts(
+    op: str,
+    strategy: Sequence[Sequence[int]],
+    devices: int,
+    *,
+    cluster_devices: int | None = None,
+) -> list[tuple[Layout, ...]] | None:
+    """Every way to lay out the inputs, over all the shapes and attributes that a file omits.
+
+    The most usual attributes come first, and no two outcomes are saved alike. A manual split
+    appears without its row counts. `devices` counts one stage. The result is None if nothing is
+    known: the operator has no rule, or the strategy is empty because a `Layout` configured it.
+    Raises `Refused` only if no shapes and attributes make the strategy valid.
+
+    >>> [x.spelled_map for x in possible_input_layouts("MatMul", [[2, 1], [4, 1]], 8)[0]]
+    [[2, 1], [0, 1]]
+    """
+    if op not in FAMILIES or op in _NEVER_SAVED or not strategy:
+        return None
+    outcome = _possibilities(op, as_strategy(strategy), devices, cluster_devices)
+    if isinstance(outcome, Refused):
+        raise Refused(outcome.rule, outcome.reason)
+    return list(outcome) or None
+
+
+def check_cluster(cluster: Cluster) -> None:
+    if cluster.devices not in (1, 2, 4) and cluster.devices % 8:
+        raise Refused(
+            "cluster-size",
+            f"the cluster has {cluster.devices} devices; expected 1, 2, 4 or a multiple of 8",
+        )
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    by_lower_case = {name.lower(): name for name in sorted(known, reverse=True)}
+    if close := get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"did you mean {by_lower_case[close[0]]}?"
+    return f"expected one of: {', '.join(sorted(by_lower_case.values()))}"
+
+
+def _checked(call: Call) -> Family:
+    family = family_of(call.op)(call)
+    check_cluster(call.cluster)
+    _check_cuts(call.strategy + (call.out_strategy or ()), call.cluster.devices)
+    return family
+
+
+def _check_cuts(strategy: Strategy, cluster_devices: int | None) -> None:
+    binary = cluster_devices is not None and cluster_devices.bit_count() == 1
+    for parts in (parts for cuts in strategy for parts in cuts):
+        if parts < 1:
+            raise Refused("positive-cuts", f"a dim is cut into {parts} parts; expected at least 1")
+        if binary and parts.bit_count() != 1:
+            raise Refused(
+                "power-of-two",
+                f"a dim is cut into {parts} parts; on {cluster_devices} devices, "
+                "every cut must be a power of two",
+            )
+
+
+@lru_cache(maxsize=4096)
+def _possibilities(
+    op: str, strategy: Strategy, devices: int, cluster_devices: int | None
+) -> tuple[tuple[Layout, ...], ...] | Refused:
+    """Returns a refusal rather than raising it, so that the cache keeps those too."""
+    family = FAMILIES[op]
+    try:
+        _check_cuts(strategy, cluster_devices)
+        check_arity(op, strategy, family.inputs)
+    except Refused as refusal:
+        return refusal
+    length = 2 * lcm(*(parts for cuts in strategy for parts in cuts))
+    shapes = tuple((length,) * len(cuts) for cuts in strategy)
+    usual = list(family.variants(Call(op, shapes, strategy, Cluster(devices))))
+    rare = [replace(call, attrs={**call.attrs, REPEATS_LAST: False}) for call in usual]
+    outcomes: dict[tuple[Layout, ...], tuple[Layout, ...]] = {}
+    refusals = []
+    for call in usual + rare:
+        try:
+            layouts = tuple(replace(x.layout, row_blocks=()) for x in family(call).shard().inputs)
+        except Refused as refusal:
+            refusals.append(refusal)
+        except LayoutError:  # Past our limits, which are not the compiler's.
+            return ()
+        else:
+            outcomes.setdefault(tuple(layout.squeezed() for layout in layouts), layouts)
+    return tuple(outcomes.values()) or refusals[0]
