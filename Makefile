@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint descriptors
 
 demo: .venv/installed
 	$(BIN)/stratckpt reshard examples/dp2_mp4_opt --dp 2 --mp 2 --pp 2 -o build/demo --force
@@ -15,6 +15,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+descriptors: .venv/installed-dev
+	$(BIN)/python -m grpc_tools.protoc --proto_path=proto \
+		--descriptor_set_out=stratckpt/formats/descriptors.binpb checkpoint.proto strategy.proto
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -52,6 +52,9 @@ class Box:
         """This box with other bounds on dim 0."""
         return Box((start, *self.start[1:]), (stop, *self.stop[1:]))
 
+    def shifted(self, rows: int) -> "Box":
+        return self.with_rows(self.start[0] + rows, self.stop[0] + rows) if rows else self
+
     def slices_in(self, outer: "Box") -> tuple[slice, ...]:
         """This box as an index into an array that holds `outer`."""
         bounds = zip(self.start, self.stop, outer.start, strict=True)

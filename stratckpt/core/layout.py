@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, groupby
 from math import prod
 
 from stratckpt.core.box import Box, Shape
@@ -70,6 +70,14 @@ class Layout:
     def replicated(ndim: int, devices: int = 1) -> "Layout":
         """The whole tensor on every rank."""
         return Layout(Mesh((devices,)), ((),) * ndim)
+
+    def __str__(self) -> str:
+        """
+        >>> print(Layout.of([2, 4], [0, -1], optimizer_shards=2), "|", Layout.replicated(2))
+        4×1 opt 2 | whole
+        """
+        cuts = "×".join(map(str, self.mesh_cuts)) if prod(self.mesh_cuts) > 1 else "whole"
+        return f"{cuts} opt {self.optimizer_shards}" if self.optimizer_shards > 1 else cuts
 
     @property
     def ndim(self) -> int:
@@ -148,6 +156,43 @@ class Layout:
 
     def without_optimizer_shards(self) -> "Layout":
         return _without_optimizer_shards(self)
+
+    def with_optimizer_shards_nested(self) -> "Layout":
+        """The same shards, with the optimizer's cut as further mesh axes on dim 0.
+
+        >>> layout = Layout.of([4, 2], [0, -1], optimizer_shards=2).with_optimizer_shards_nested()
+        >>> layout.mesh.sizes, layout.spelled_map
+        ((2, 2, 2), [[0, 1], -1])
+        """
+        sizes: list[int] = []  # From the right, as axes are numbered.
+        renumbered: dict[int, int] = {}
+        added: list[int] = []
+        pieces = self.optimizer_shards
+        # Neighbouring replica axes count as one, since the pieces may straddle them.
+        for is_spare, run in groupby(reversed(self.mesh.axes), self.replica_axes.__contains__):
+            axes = list(run)
+            if not is_spare or pieces == 1:
+                renumbered |= {axis: len(sizes) + i for i, axis in enumerate(axes)}
+                sizes += map(self.mesh.size, axes)
+                continue
+            size = prod(map(self.mesh.size, axes))
+            taken = min(size, pieces)
+            if size % taken or pieces % taken:
+                raise LayoutError(f"no mesh has axes for {self.optimizer_shards} optimizer shards")
+            added.insert(0, len(sizes))
+            sizes += [taken, size // taken]
+            pieces //= taken
+        maps = [tuple(renumbered[axis] for axis in axes) for axes in self.tensor_map]
+        maps[:1] = [(*axes, *added) for axes in maps[:1]]
+        return Layout(Mesh(tuple(reversed(sizes))), tuple(maps)).squeezed()
+
+    def with_optimizer_shards_split_off(self, kept: int) -> "Layout":
+        """The same shards, with dim 0's axes after the first `kept` as the optimizer's, if so."""
+        if not self.ndim:
+            return self
+        first, *others = self.tensor_map
+        layout = Layout(self.mesh, (first[:kept], *others), prod(map(self.mesh.size, first[kept:])))
+        return layout if layout.places_like(self) else self
 
     def squeezed(self) -> "Layout":
         """Without mesh axes of size 1, as MindSpore saves a layout."""

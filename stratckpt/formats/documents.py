@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +18,16 @@ if TYPE_CHECKING:
 
 STANDARD_STREAM = Path("-")
 _MAX_MESSAGE = 200
+_MAX_FAULTS = 1000
+_LONG_SECTION = 100
 
 
 class FormatError(StratckptError):
-    """A file that is not what it should be: empty, cut short, corrupt or of another kind."""
+    """A file that cannot be read: empty, cut short, corrupt or encrypted."""
+
+
+class WrongKindError(FormatError):
+    """A file of another kind than the one asked for."""
 
 
 class SchemaError(FormatError):
@@ -46,8 +53,12 @@ def read_document(path: Path) -> bytes:
     if len(data) > MAX_DOCUMENT_BYTES:
         raise _too_large(path)
     if not data:
-        raise FormatError("the file is empty", where=path, hint="copy or save it again")
+        raise empty_file(path)
     return data
+
+
+def empty_file(path: Path) -> FormatError:
+    return FormatError("the file is empty", where=path, hint="copy or save it again")
 
 
 def parse_json(data: bytes, where: object) -> Any:
@@ -71,7 +82,9 @@ def read_json(path: Path, schema: str) -> Any:
 
 def check_schema(document: object, schema: str, where: object) -> None:
     """Raise unless `document` conforms to `schemas/<schema>.schema.json`."""
-    if faults := sorted(schema_faults(document, schema)):
+    if isinstance(document, dict):
+        document = {key: _without_repeats(section) for key, section in document.items()}
+    if faults := sorted(islice(schema_faults(document, schema), _MAX_FAULTS)):
         raise SchemaError(faults, where=where, hint=f"see schemas/{schema}.schema.json")
 
 
@@ -88,6 +101,14 @@ def schema_path(schema: str) -> Path:
     package = Path(__file__).parents[1]
     root = package if (package / "schemas").is_dir() else package.parent
     return root / "schemas" / f"{schema}.schema.json"
+
+
+def _without_repeats(section: object) -> object:
+    """The first of each distinct item of a long section. Layers repeat, and the check is slow."""
+    if not isinstance(section, dict) or len(section) < _LONG_SECTION:
+        return section
+    first_names = {repr(item): name for name, item in reversed(section.items())}
+    return {name: section[name] for name in first_names.values()}
 
 
 @cache

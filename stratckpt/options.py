@@ -1,0 +1,62 @@
+"""The groups of options that the public functions take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Literal
+
+from stratckpt.errors import StratckptError
+
+StrPath = str | PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How to read a run. Each field is the command-line option of the same name."""
+
+    strategy: StrPath | None = None
+    step: int | str | None = None
+    """A step, or "EPOCH_STEP". The default is the latest that has every shard."""
+    optimizer: bool = True
+    allow_missing: bool = False
+    replicas: Literal["sample", "full", "first"] = "sample"
+    verify: bool = True
+    whole: bool = False
+    fused: Sequence[str] = ()
+    """Each is "GLOB=RATIO"."""
+    fused_fixed: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.replicas not in ("sample", "full", "first"):
+            raise StratckptError(f"replicas is {self.replicas!r}; expected sample, full or first")
+        _require_lists(fused=self.fused, fused_fixed=self.fused_fixed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Degrees:
+    """A target to derive from the source's strategy. What is left out stays as it is there."""
+
+    dp: int | None = None
+    mp: int | None = None
+    pp: int | None = None
+    opt_shard: Literal["full", "off"] | int | None = None
+    opt_exclude: Sequence[str] = ()
+    opt_threshold_kib: int | None = None
+    stage_layers: Sequence[int] = ()
+    like: StrPath | None = None
+
+    def __post_init__(self) -> None:
+        counts = {"dp": self.dp, "mp": self.mp, "pp": self.pp}
+        if self.opt_shard not in ("full", "off"):
+            counts["opt_shard"] = self.opt_shard  # type: ignore[assignment]
+        for name, count in counts.items():
+            if count is not None and (not isinstance(count, int) or count < 1):
+                raise StratckptError(f"{name} is {count!r}; expected a number of at least 1")
+        _require_lists(opt_exclude=self.opt_exclude, stage_layers=self.stage_layers)
+
+
+def _require_lists(**values: object) -> None:
+    """A lone string is a sequence too, and its `*` would match every tensor."""
+    for name, value in values.items():
+        if isinstance(value, str):
+            raise StratckptError(f"{name} takes a list, not the string {value!r}")

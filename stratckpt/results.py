@@ -1,0 +1,154 @@
+"""What the public functions return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from stratckpt.findings import Finding, Severity
+
+Form = Literal["ckpt", "safetensors", "unified", "checkpoint2"]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A job's parallel degrees."""
+
+    dp: int
+    mp: int
+    pp: int
+    opt_shard: Literal["full", "off"] | int
+
+    def __str__(self) -> str:
+        optimizer = "" if self.opt_shard == "off" else f", optimizer sharding {self.opt_shard}"
+        return f"dp {self.dp}, mp {self.mp}, pp {self.pp}{optimizer}"
+
+
+@dataclass(frozen=True)
+class Derivation:
+    source: Setting
+    target: Setting
+    stage_layers: tuple[int, ...]
+    """How many layers each stage has. Empty for a model without numbered layers."""
+    assumptions: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A setting for some number of devices."""
+
+    setting: Setting
+    bytes_per_rank: int | None
+    """On the fullest rank. None where shapes are unknown, or the setting does not fit."""
+    obstacle: str | None
+    """Why it does not fit, if so."""
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """One target rank, or one part of a unified folder."""
+
+    rank: int
+    files: tuple[str, ...]
+    """Relative to the output folder."""
+    bytes: int
+    source_ranks: tuple[int, ...]
+    """The ranks whose files are enough to write this one."""
+    was_finished: bool
+    """Whether an earlier, interrupted command had written it."""
+
+
+@dataclass(frozen=True)
+class Resharded:
+    source: Path
+    output: Path
+    form: Form
+    step: str | None
+    """As EPOCH_STEP."""
+    source_devices: int
+    devices: int
+    stages: int
+    tensors: int
+    ranks: tuple[RankPlan, ...]
+    awaited_ranks: tuple[int, ...]
+    """Those that other commands must write before the output is whole."""
+    free_bytes: int
+    """On the output's disk, beforehand."""
+    dry_run: bool
+    seconds: float
+    derivation: Derivation | None = None
+    """For a target that was derived from degrees."""
+
+    @property
+    def bytes(self) -> int:
+        return sum(rank.bytes for rank in self.ranks)
+
+
+@dataclass(frozen=True)
+class Written:
+    """The outcome of a conversion or a merge."""
+
+    files: tuple[Path, ...]
+    bytes: int
+    summary: str
+
+
+@dataclass(frozen=True)
+class Change:
+    """One way in which two strategies differ."""
+
+    subject: Literal["job", "parameter", "operator"]
+    name: str
+    kind: str
+    """added, removed, moved, cut, optimizer, manual or shape; for the job, devices or stages."""
+    stage: int | None
+    """In the second strategy, or in the first for what was removed."""
+    before: str | None
+    after: str | None
+
+
+@dataclass(frozen=True)
+class StrategyDiff:
+    changes: tuple[Change, ...]
+    verdict: Literal["loads", "reshard", "incompatible"]
+    """What it takes for the first job's weights to serve the second."""
+    reason: str
+    reshard_bytes: int | None
+
+    @property
+    def equal(self) -> bool:
+        return not self.changes
+
+
+@dataclass(frozen=True)
+class TensorDiff:
+    name: str
+    kind: Literal["only_a", "only_b", "shape", "dtype", "string", "replicas", "values"]
+    detail: str
+    count: int | None = None
+    """How many elements differ. This and the next two are for the kind "values"."""
+    first_index: tuple[int, ...] | None = None
+    max_difference: float | None = None
+
+
+@dataclass(frozen=True)
+class ValueDiff:
+    differences: tuple[TensorDiff, ...]
+    tensors: int
+    """How many were compared."""
+    bytes: int
+
+    @property
+    def equal(self) -> bool:
+        return not self.differences
+
+
+@dataclass(frozen=True)
+class Validation:
+    findings: tuple[Finding, ...]
+    checked: tuple[str, ...]
+    """The files, strategy folders and runs that were looked at."""
+    strict: bool = False
+
+    @property
+    def ok(self) -> bool:
+        return not any(self.strict or f.severity is Severity.ERROR for f in self.findings)

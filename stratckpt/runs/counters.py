@@ -1,0 +1,66 @@
+"""The scalars that say how far training has come."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from stratckpt.core.box import Box, Shape
+from stratckpt.errors import StratckptError
+from stratckpt.runs.checkpoint import Checkpoint, Tensor
+from stratckpt.runs.reader import Reader
+from stratckpt.weights.dtypes import BY_NAME
+
+COUNTERS: dict[str, tuple[str, Shape]] = {
+    "epoch_num": ("Int64", ()),
+    "step_num": ("Int64", ()),
+    "global_step": ("Int32", (1,)),
+    "loss_scale": ("Float32", ()),
+    "global_batch_size": ("Int64", ()),
+}
+"""Each with the type and shape that MindFormers saves it in."""
+
+
+def read_counter(checkpoint: Checkpoint, name: str) -> int | float | None:
+    tensor = checkpoint.tensors.get(name)
+    if tensor is None or tensor.nbytes != tensor.dtype.size or tensor.dtype.code[0] not in "IUF":
+        return None
+    if tensor.content is None and not any(p.is_complete for p in tensor.placements):
+        return None
+    with Reader(tensor.nbytes) as reader:
+        value: int | float = (
+            reader.read(tensor, Box.whole(tensor.shape)).view(tensor.dtype.numpy).item()
+        )
+    return value
+
+
+def whole_number(checkpoint: Checkpoint, name: str) -> int | None:
+    """A counter, if it is there and counts."""
+    value = read_counter(checkpoint, name)
+    return int(value) if value is not None and value >= 0 and float(value).is_integer() else None
+
+
+def counter_tensor(name: str, value: float) -> Tensor:
+    type_name, shape = COUNTERS[name]
+    dtype = BY_NAME[type_name]
+    content = np.array(value, dtype.numpy).tobytes()
+    return Tensor(name, dtype, shape, has_layout=False, content=content)
+
+
+def add_counters(checkpoint: Checkpoint, values: Mapping[str, float]) -> None:
+    """Supply counters that a checkpoint lacks. One that it has is never overridden."""
+    for name, value in values.items():
+        if name not in COUNTERS:
+            raise StratckptError(
+                f"{name!r} is not a counter", hint=f"those are {', '.join(COUNTERS)}"
+            )
+        if not 0 <= value < 2**31 or (name != "loss_scale" and value != int(value)):
+            raise StratckptError(f"{name} cannot be {value}")
+        saved = read_counter(checkpoint, name)
+        if saved is None:
+            checkpoint.tensors[name] = counter_tensor(name, value)
+        elif saved != value:
+            raise StratckptError(
+                f"it was saved with {name} {saved}, not {value:g}",
+                where=checkpoint.path,
+                hint="leave the option out: a resume needs the saved job's value",
+            )

@@ -1,0 +1,36 @@
+"""Element types. Values are moved as opaque bytes, and decoded only to be compared or shown."""
+
+from typing import NamedTuple
+
+
+class DType(NamedTuple):
+    name: str
+    """MindSpore's spelling."""
+    code: str
+    """Safetensors' spelling."""
+    size: int
+    numpy: str
+    """What numpy reads the bytes as: unsigned integers where it has no such type."""
+    dims_count_nibbles: bool = False
+
+
+_LOADABLE_FROM_CKPT = (
+    DType("Bool", "BOOL", 1, "u1"),
+    *(DType(f"Int{8 * n}", f"I{8 * n}", n, f"<i{n}") for n in (1, 2, 4, 8)),
+    *(DType(f"UInt{8 * n}", f"U{8 * n}", n, f"<u{n}") for n in (1, 2, 4, 8)),
+    *(DType(f"Float{8 * n}", f"F{8 * n}", n, f"<f{n}") for n in (2, 4, 8)),
+    DType("BFloat16", "BF16", 2, "<u2"),
+)
+_SAFETENSORS_ONLY = (
+    DType("Float8E4M3FN", "F8_E4M3", 1, "u1"),
+    DType("Float8E5M2", "F8_E5M2", 1, "u1"),
+    DType("Complex64", "C64", 8, "<c8"),
+)
+
+INT4 = DType("Int4", "I8", 1, "i1")
+"""Two values to a byte. MindSpore's shape counts the bytes, so an element here is a pair."""
+INT4_BY_NIBBLE = INT4._replace(dims_count_nibbles=True)
+"""The same, from a .ckpt whose dims count the values. Its shape here still counts bytes."""
+
+BY_NAME = {dtype.name: dtype for dtype in (*_LOADABLE_FROM_CKPT, INT4)}
+BY_CODE = {dtype.code: dtype for dtype in (*_LOADABLE_FROM_CKPT, *_SAFETENSORS_ONLY)}

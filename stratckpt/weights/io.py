@@ -1,0 +1,49 @@
+"""The one way to read or write a byte range."""
+
+import os
+from pathlib import Path
+
+from stratckpt.formats.documents import FormatError
+
+
+def read_into(fd: int, buffer: memoryview, offset: int, path: Path) -> None:
+    while buffer:
+        try:
+            count = os.preadv(fd, [buffer], offset)
+        except OSError as error:
+            error.filename = path
+            raise
+        if not count:
+            raise cut_short(path, f"it ends before byte {offset + len(buffer):,}")
+        buffer, offset = buffer[count:], offset + count
+
+
+def read_range(fd: int, offset: int, length: int, path: Path) -> bytes:
+    """For headers and other short ranges, whose length the caller has checked."""
+    buffer = bytearray(length)
+    read_into(fd, memoryview(buffer), offset, path)
+    return bytes(buffer)
+
+
+def write_range(fd: int, data: bytes | memoryview, offset: int, path: Path) -> None:
+    while data:
+        try:
+            count = os.pwrite(fd, data, offset)
+        except OSError as error:
+            error.filename = path
+            raise
+        data, offset = data[count:], offset + count
+
+
+def cut_short(path: Path, detail: str) -> FormatError:
+    return FormatError(
+        f"the file is cut short: {detail}",
+        where=path,
+        hint="copy it again; if training died while saving, pick an earlier --step",
+    )
+
+
+def corrupt(path: Path, detail: str) -> FormatError:
+    return FormatError(
+        f"the file is corrupt: {detail}", where=path, hint="copy it again, or pick another --step"
+    )
