@@ -21,6 +21,8 @@ class Call:
     attrs: Mapping[str, Any] = field(default_factory=dict)
     """Attributes and constant arguments by name, typed as in infer-op.schema.json."""
     out_strategy: Strategy | None = None
+    alltoall: bool = False
+    """Whether redistribution may use AlltoAll."""
     legacy: bool = False
     """Whether convolutions follow MindSpore 1.5."""
 

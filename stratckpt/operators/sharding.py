@@ -29,10 +29,9 @@ class Tensor:
         return self.layout.box(self.shape, local_rank)
 
     def slice_shape(self, local_rank: int = 0) -> Shape:
-        shape = tuple(length // n for length, n in zip(self.shape, self.layout.cuts, strict=True))
-        if not self.layout.row_blocks:
-            return shape
-        return self.box(local_rank).shape
+        if self.layout.row_blocks:
+            return self.box(local_rank).shape
+        return tuple(length // n for length, n in zip(self.shape, self.layout.cuts, strict=True))
 
 
 @dataclass(frozen=True)

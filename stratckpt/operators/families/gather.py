@@ -18,7 +18,7 @@ _MANUAL = ("manual_split", "manual_split_with_offset")
 
 
 class Gather(Family):
-    ops = ("Gather", "GatherV2", "SparseGatherV2")
+    ops: ClassVar[Names] = ("Gather", "GatherV2", "SparseGatherV2")
     inputs = ("table", "indices")
     constants = ("axis",)
     attributes: ClassVar[Names] = ("batch_dims", *_MANUAL)

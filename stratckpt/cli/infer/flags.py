@@ -1,0 +1,168 @@
+"""Flags as a way to write a case. Each sets a key of the document, over a case file's own."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from stratckpt.errors import StratckptError
+
+
+class GraphFormat(str, Enum):
+    TEXT = "text"
+    JSON = "json"
+    DOT = "dot"
+
+
+class Release(str, Enum):
+    CURRENT = "2.10"
+    LEGACY = "1.5"
+
+
+class Mode(str, Enum):
+    N = "N"
+    H = "H"
+    CIN = "CIN"
+    COUT = "COUT"
+
+
+def flag(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+Case = Annotated[
+    Path | None,
+    typer.Argument(metavar="[CASE.json]", help="A case file, or - for standard input."),
+]
+GraphFormatOption = Annotated[
+    GraphFormat, typer.Option("--format", help="How to print the report; dot is for Graphviz.")
+]
+Op = Annotated[str | None, flag("--op", "NAME", "The operator, such as MatMul.")]
+Shapes = Annotated[list[str] | None, flag("--shape", "16,32", "A full shape. One per input.")]
+Cuts = Annotated[list[str] | None, flag("--cut", "2,1", "The parts per dim. One per input.")]
+OutCut = Annotated[str | None, flag("--out-cut", "4,1", "The output strategy.")]
+Attrs = Annotated[
+    list[str] | None, flag("--attr", "KEY=VALUE", "An attribute or constant argument. Repeatable.")
+]
+Devices = Annotated[int | None, flag("--devices", "N", "The number of devices.")]
+Rank = Annotated[int | None, flag("--rank", "N", "The rank to report on; 0 unless given.")]
+MindSpore = Annotated[
+    Release | None, typer.Option("--mindspore", help="Whose rules convolutions follow.")
+]
+Source = Annotated[str | None, flag("--from", "MATRIX:MAP", "The source layout, as in 2,4:1,-1.")]
+Target = Annotated[str | None, flag("--to", "MATRIX:MAP", "The target layout.")]
+AllToAll = Annotated[
+    bool | None,
+    typer.Option("--alltoall/--no-alltoall", help="Whether redistribution may use AlltoAll."),
+]
+
+
+def load_case(path: Path | None, flags: Mapping[str, Any]) -> tuple[Any, object]:
+    """The document, and what to call it in messages."""
+    from stratckpt.formats.documents import parse_json, read_document
+
+    if path is None:
+        return overlaid({}, flags), "the flags"
+    return overlaid(parse_json(read_document(path), path), flags), path
+
+
+def operator_keys(
+    op: str | None,
+    shapes: list[str] | None,
+    cuts: list[str] | None,
+    out_cut: str | None,
+    attrs: list[str] | None,
+    devices: int | None,
+    release: Release | None,
+) -> dict[str, Any]:
+    return {
+        "op": op,
+        "shapes": each(integers, shapes),
+        "strategy": each(integers, cuts),
+        "out_strategy": None if out_cut is None else [integers(out_cut)],
+        "attrs": dict(map(_attribute, attrs)) if attrs else None,
+        "devices": devices,
+        "mindspore": release and release.value,
+    }
+
+
+def redistribution_keys(
+    source: str | None, target: str | None, shapes: list[str] | None, alltoall: bool | None
+) -> dict[str, Any]:
+    if len(shapes := shapes or []) > 2:
+        raise StratckptError("--shape takes the source's shape and at most one more, the target's")
+    sides = {"from": _layout(source), "to": _layout(target)}
+    for side, shape in zip(sides.values(), shapes, strict=False):
+        side["shape"] = integers(shape)
+    return {**{key: side or None for key, side in sides.items()}, "enable_alltoall": alltoall}
+
+
+def integers(text: str) -> list[int]:
+    """
+    >>> integers("16,32"), integers("16x32"), integers("(2, -1)"), integers("1:3"), integers("")
+    ([16, 32], [16, 32], [2, -1], [1, 3], [])
+    """
+    inner = text.strip("()[], ")
+    try:
+        return [int(word) for word in re.split("[,x:/]", inner)] if inner else []
+    except ValueError:
+        raise StratckptError(f"{text!r} is not a list of integers, such as 16,32") from None
+
+
+def each(read: Callable[[str], Any], texts: Iterable[str] | None) -> list[Any] | None:
+    return list(map(read, texts)) if texts else None
+
+
+def sides(text: str | None, count: int) -> list[int] | None:
+    """`count` numbers, or one that stands for them all."""
+    if text is None:
+        return None
+    numbers = integers(text)
+    return numbers * count if len(numbers) == 1 else numbers
+
+
+def link(text: str) -> dict[str, int]:
+    if not 1 <= len(numbers := integers(text)) <= 2:
+        raise StratckptError(f"--conv is {text!r}; expected KERNEL or KERNEL/STRIDE")
+    return dict(zip(("kernel", "stride"), numbers, strict=False))
+
+
+def _layout(text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    if text.count(":") != 1:
+        raise StratckptError(f"{text!r} is not a device matrix and a tensor map, such as 2,4:1,-1")
+    return dict(zip(("dev_matrix", "tensor_map"), map(integers, text.split(":")), strict=True))
+
+
+def _attribute(text: str) -> tuple[str, Any]:
+    """
+    >>> [_attribute(x)[1] for x in ("keep_dims=True", "pad=1,0,1,0", "axis=-1", "pad_mode=same")]
+    [True, [1, 0, 1, 0], -1, 'same']
+    """
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise StratckptError(f"--attr is {text!r}; expected KEY=VALUE, such as transpose_b=true")
+    spelling = value.lower().replace("(", "[").replace(",)", "]").replace(")", "]")
+    for candidate in (spelling, f"[{spelling}]"):
+        try:
+            return key, json.loads(candidate)
+        except (ValueError, RecursionError):
+            continue
+    return key, value
+
+
+def overlaid(document: Any, flags: Mapping[str, Any]) -> Any:
+    """A document of the wrong type is left for the schema to describe."""
+    if not isinstance(document, dict):
+        return document
+    given = {
+        key: overlaid(document.get(key, {}), value) if isinstance(value, dict) else value
+        for key, value in flags.items()
+        if value is not None
+    }
+    return document | given

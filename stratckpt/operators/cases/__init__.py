@@ -1,0 +1,1 @@
+"""Case documents, as the schemas in `schemas/infer-*.schema.json` describe them."""

@@ -1,0 +1,1 @@
+"""Moving a tensor from one layout to another over the same ranks."""
