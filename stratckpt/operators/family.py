@@ -12,6 +12,7 @@ from stratckpt.core.mesh import Mesh
 from stratckpt.operators.call import Call, Strategy, spelled
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.graph import GraphBuilder, Value
+from stratckpt.operators.names import Naming
 from stratckpt.operators.sharding import Collective, Sharding, Tensor, check_divisible
 from stratckpt.text import counted
 
@@ -33,7 +34,8 @@ class Rule:
     outputs: Sequence[TensorMap]
     forward: Sequence[Collective] = ()
     output_matrix: Sequence[int] | None = None
-    repeats_first: bool = False
+    repeats_first: bool | None = None
+    """Whether repeated calculation is the slowest axis. None leaves that to `REPEATS_LAST`."""
 
     @property
     def out_strategy(self) -> Strategy:
@@ -97,7 +99,9 @@ class Family(ABC):
                 f"device matrix {list(rule.matrix)} takes {prod(rule.matrix)} devices, "
                 f"which does not divide the stage's {self.devices}",
             )
-        first = rule.repeats_first or not self.attrs.get(REPEATS_LAST, True)
+        first = rule.repeats_first
+        if first is None:
+            first = not self.attrs.get(REPEATS_LAST, True)
         repeat = _Repetition(repeats, first)
         mesh = repeat.mesh(rule.matrix)
         inputs = [repeat.layout(mesh, tensor_map) for tensor_map in rule.inputs]
@@ -119,10 +123,14 @@ class Family(ABC):
     ) -> Sequence[Value]:
         """What one rank runs on its slices. By default: the operator, then its collective."""
         shapes = [partial_shape(sharding)] if sharding.forward else sharding.output_slices
-        local = graph.add(self.call.op, inputs, shapes, graph.naming.instance, **self.attrs)
+        name = self.local_name(graph.naming, sharding)
+        local = graph.add(self.call.op, inputs, shapes, name, **self.attrs)
         if len(shapes) > 1:
             return [graph.item(local, index) for index in range(len(shapes))]
         return [add_forward(graph, sharding, local, graph.naming.forward(0))]
+
+    def local_name(self, naming: Naming, sharding: Sharding) -> str:
+        return naming.instance
 
     def dim(self, axis: int, ndim: int) -> int:
         """An axis attribute as a dim. Negative ones count from the end."""

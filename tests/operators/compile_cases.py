@@ -3,13 +3,14 @@
     python compile_cases.py DEVICES RANK FOLDER
 
 Reads FOLDER/cases.json. For case N it writes FOLDER/N.json, with the weights' layouts or the
-refusal, and dumps the graphs in FOLDER/N/. Importing MindSpore costs far more than a compile, so
-one process takes many cases.
+refusal, and FOLDER/N.ir, the graph just after sharding. Importing MindSpore costs far more than a
+compile, so one process takes many cases.
 """
 
 import ctypes
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -18,6 +19,7 @@ def start_mindspore(devices, rank):
     # Under a launcher's variables, simulation level 0 compiles without opening a socket.
     os.environ |= {"MS_SIMULATION_LEVEL": "0", "OMPI_COMMAND": "python", "PMIX_RANK": "0"}
     os.environ |= {"RANK_SIZE": devices, "RANK_ID": rank, "GLOG_v": "3", "MS_DEV_SAVE_GRAPHS": "1"}
+    os.environ["USING_HASH_NAME"] = "off"
     import mindspore
     import mindspore.communication
 
@@ -37,7 +39,7 @@ def tuples(value):
 def compile_case(ms, case):
     """Every input is a weight, so that the compiler reports a layout for each."""
     primitive = getattr(ms.ops, case["op"], None) or getattr(ms.ops.auto_generate, case["op"])
-    constants = tuple(ms.float16 if c == "float16" else c for c in case.get("extra", ()))
+    constants = case.get("extra", ())
 
     class Network(ms.nn.Cell):
         def __init__(self):
@@ -53,10 +55,9 @@ def compile_case(ms, case):
 
     def weight(index):
         indices = index in case.get("int_inputs", ())
-        zeros = ms.common.initializer.initializer(
-            "zeros", case["shapes"][index], ms.int32 if indices else ms.float32
-        )
-        return ms.Parameter(zeros, name=f"input{index}", requires_grad=not indices)
+        dtype = ms.int32 if indices else ms.bool_ if "Logical" in case["op"] else ms.float32
+        zeros = ms.common.initializer.initializer("zeros", case["shapes"][index], dtype)
+        return ms.Parameter(zeros, name=f"input{index}", requires_grad=dtype == ms.float32)
 
     ms.reset_auto_parallel_context()
     ms.set_auto_parallel_context(
@@ -76,12 +77,16 @@ def compile_case(ms, case):
 def main(devices, rank, folder):
     ms = start_mindspore(devices, rank)
     for number, case in enumerate(json.loads(Path(folder, "cases.json").read_text())):
-        os.environ["MS_DEV_SAVE_GRAPHS_PATH"] = f"{folder}/{number}"
+        dumps = Path(folder, str(number))
+        os.environ["MS_DEV_SAVE_GRAPHS_PATH"] = str(dumps)
         try:
             outcome = {"inputs": compile_case(ms, tuples(case))}
-        except (RuntimeError, TypeError, ValueError) as error:
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
             outcome = {"refused": str(error).strip().partition("\n")[0]}
         Path(folder, f"{number}.json").write_text(json.dumps(outcome))
+        for dump in dumps.glob("*/step_parallel_end_*.ir"):
+            dump.replace(dumps.with_suffix(".ir"))
+        shutil.rmtree(dumps, ignore_errors=True)
 
 
 if __name__ == "__main__":

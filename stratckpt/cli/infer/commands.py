@@ -209,6 +209,7 @@ def _print(report: ModuleType, output_format: str, *result: object) -> None:
 @contextmanager
 def _answering(where: object, output_format: str) -> Iterator[None]:
     """A refusal is an answer, and goes to standard output. Other faults gain the case's name."""
+    from stratckpt.formats.documents import SchemaError
     from stratckpt.operators.errors import Refused
     from stratckpt.report.console import print_json
     from stratckpt.report.infer.parts import refusal_document, show_refusal
@@ -222,5 +223,7 @@ def _answering(where: object, output_format: str) -> Iterator[None]:
             show_refusal(refusal)
         raise typer.Exit(REFUSED) from None
     except StratckptError as error:
+        if isinstance(error, SchemaError) and not where:
+            raise flags.in_terms_of_flags(error.faults) from None
         error.where = error.where or str(where)
         raise

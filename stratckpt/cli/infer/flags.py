@@ -11,6 +11,21 @@ import typer
 
 from stratckpt.errors import StratckptError
 
+_KEY = re.compile(r"\.(\w+)")
+_FLAG_OF_KEY = {
+    "shapes": "shape",
+    "strategy": "cut",
+    "out_strategy": "out-cut",
+    "attrs": "attr",
+    "dev_matrix": "from",
+    "tensor_map": "from",
+    "input_shape": "input",
+    "weight_shape": "weight",
+    "pad_list": "pad",
+    "convs": "conv",
+}
+"""Other keys have flags of their own names."""
+
 
 class GraphFormat(str, Enum):
     TEXT = "text"
@@ -36,7 +51,7 @@ def flag(name: str, metavar: str, text: str) -> Any:
 
 Case = Annotated[
     Path | None,
-    typer.Argument(metavar="[CASE.json]", help="A case file, or - for standard input."),
+    typer.Argument(metavar="CASE.json", help="A case file, or - for standard input."),
 ]
 GraphFormatOption = Annotated[
     GraphFormat, typer.Option("--format", help="How to print the report; dot is for Graphviz.")
@@ -62,12 +77,36 @@ AllToAll = Annotated[
 
 
 def load_case(path: Path | None, flags: Mapping[str, Any]) -> tuple[Any, object]:
-    """The document, and what to call it in messages."""
+    """The document, and what to call it in messages: nothing, if it is all flags."""
     from stratckpt.formats.documents import parse_json, read_document
 
     if path is None:
-        return overlaid({}, flags), "the flags"
+        return overlaid({}, flags), ""
     return overlaid(parse_json(read_document(path), path), flags), path
+
+
+def in_terms_of_flags(faults: Iterable[tuple[str, str]]) -> StratckptError:
+    """Schema faults, for a user who typed flags and never saw the document."""
+    missing, wrong = [], []
+    for path, message in faults:
+        named = re.findall(r"'(\w+)'", message)
+        if message.endswith("is a required property"):
+            missing += named
+        elif message.startswith("Additional properties"):
+            wrong.append(f"{_flag_for(named[0])} does not go with the other flags")
+        elif path.startswith("$.attrs."):
+            wrong.append(f"--attr {_KEY.findall(path)[1]}: {message}")
+        else:
+            keys = _KEY.findall(path) or [""]
+            wrong.append(f"{_flag_for('shape' if 'shape' in keys else keys[0])}: {message}")
+    needed = ", ".join(dict.fromkeys(map(_flag_for, missing)))
+    return StratckptError(
+        wrong[0] if wrong else f"missing {needed}", hint="see --help, or give a case file"
+    )
+
+
+def _flag_for(key: str) -> str:
+    return "--" + _FLAG_OF_KEY.get(key, key)
 
 
 def operator_keys(

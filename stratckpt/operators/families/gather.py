@@ -52,7 +52,7 @@ class Gather(Family):
         if self._is_plain():
             return self._as_asked(self._plain())
         if self.rows:
-            return self._as_asked(self._manual())
+            return self._manual()
         if prod(self.strategy[1]) > 1:
             return self._as_asked(self._both_cut())
         return self._table_cut()
@@ -97,7 +97,7 @@ class Gather(Family):
             shape = (1, *mask.shape) if self.axis else (*mask.shape, 1)
             mask = graph.add("ExpandDims", [mask], [shape], axis=self.axis - 1)
         else:
-            graph.skip(1)
+            graph.skip(2)
         partial = graph.pointwise("Mul", found, mask)
         return [add_forward(graph, sharding, partial, graph.next_name(sharding.forward[0].op))]
 
@@ -122,7 +122,7 @@ class Gather(Family):
         axes = down(len(matrix))
         of_table, of_indices = axes[:shared] + axes[len(indices) :], axes[: len(indices)]
         output = of_table[: self.axis] + of_indices[shared:] + of_table[self.axis + 1 :]
-        return Rule(matrix, [of_table, of_indices], [output])
+        return Rule(matrix, [of_table, of_indices], [output], repeats_first=False)
 
     def _manual(self) -> Rule:
         table, indices = self.strategy
@@ -140,6 +140,7 @@ class Gather(Family):
             ),
             f"at least {lookups} rows in each block": min(self.rows) >= lookups,
             "offsets of at least 0": min(self.offsets) >= 0,
+            "no output strategy": self.call.out_strategy is None,
         }
         if unmet := [text for text, met in requirements.items() if not met]:
             raise Refused("manual-split", f"a manual split needs {unmet[0]}")

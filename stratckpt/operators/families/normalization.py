@@ -56,6 +56,9 @@ class LayerNorm(_Normalization):
 
     def __init__(self, call: Call) -> None:
         super().__init__(call)
+        for key in ("begin_norm_axis", "begin_params_axis"):
+            if self.attrs.get(key, 1) < -1:
+                raise CaseError(f"{key} is {self.attrs[key]}; the only negative axis allowed is -1")
         self.first_normalised = self.dim(self.attrs.get("begin_norm_axis", 1), len(self.shapes[0]))
 
     def rule(self) -> Rule:

@@ -7,6 +7,7 @@ from typing import ClassVar
 from stratckpt.operators.call import Call
 from stratckpt.operators.errors import Refused
 from stratckpt.operators.family import Family, Names, Rule, down
+from stratckpt.operators.names import Naming
 from stratckpt.operators.sharding import Sharding
 
 
@@ -28,6 +29,10 @@ class Unary(Family):
 class Dropout(Unary):
     ops = ("Dropout",)
     outputs = ("y", "mask")
+
+    def local_name(self, naming: Naming, sharding: Sharding) -> str:
+        """Ranks that repeat work must draw the same mask, so they get a new node with seeds."""
+        return naming.redistribution(0) if sharding.repeats > 1 else naming.instance
 
 
 class Cast(Unary):

@@ -26,7 +26,10 @@ class Reshape(Family):
     def __init__(self, call: Call) -> None:
         super().__init__(call)
         if (shape := self.attrs.get("shape")) is None:
-            raise CaseError("Reshape needs its new shape", hint='give it as "extra": [[…]]')
+            raise CaseError(
+                "Reshape needs its new shape",
+                hint='give it as "extra": [[16, 4]], or --attr shape=16,4',
+            )
         elements = prod(self.shapes[0])
         inferred = elements // max(1, abs(prod(shape)))
         self.result = tuple(inferred if length == -1 else length for length in shape)
@@ -65,8 +68,7 @@ class Reshape(Family):
         self, graph: GraphBuilder, sharding: Sharding, inputs: Sequence[Value]
     ) -> Sequence[Value]:
         plan = self._plan(sharding)
-        # The first primitive takes the node's place, and the rest are inserted last to first.
-        places = [0, *down(len(plan.primitives) - 1)]
+        places = down(len(plan.primitives))  # The compiler inserts them last to first.
         return [add_moves(graph, plan, inputs[0], map(graph.naming.redistribution, places))]
 
     def _plan(self, sharding: Sharding) -> Redistribution:

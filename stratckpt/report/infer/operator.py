@@ -83,11 +83,12 @@ def show(sharding: Sharding) -> None:
             ("forward: ", "bold"),
             f"{step.op}{reduce} over {numbered('rank', sharding.group(step))}",
         )
+    exchanges = sharding.halos and sharding.halos.exchanges
     if not sharding.forward:
-        say(("forward: ", "bold"), "no collective")
+        say(("forward: ", "bold"), "only the halo exchange" if exchanges else "no communication")
     for name, figures in sharding.details.items():
         say((f"{name}: ", "bold"), str(list(figures)))
-    if sharding.halos and sharding.halos.exchanges:
+    if sharding.halos and exchanges:
         say()
         halos.show(sharding.halos)
     show_notes(sharding.notes)

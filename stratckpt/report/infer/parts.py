@@ -1,5 +1,6 @@
 """Tables, paragraphs and refusals, as all of these reports print them."""
 
+import re
 from collections.abc import Iterable, Sequence
 from textwrap import wrap
 
@@ -8,6 +9,10 @@ from rich.cells import cell_len
 from stratckpt.operators.errors import Refused
 from stratckpt.report.console import console, say
 from stratckpt.text import printable
+
+# A list such as [[2, 1], [4, 1]] stays on one line.
+_SPACE_IN_LIST = re.compile(r"(?<=,) (?=[-\w]+(?:, [-\w]+)*\])|(?<=\],) (?=\[)")
+_GLUE = "\N{NO-BREAK SPACE}"
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
@@ -22,8 +27,10 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: 
 def show_paragraph(text: str, lead: str = "", style: str = "") -> None:
     """`lead` stands before the first line, and the others hang under it."""
     width = max(console().width - len(lead), 20)
-    for number, line in enumerate(wrap(printable(text), width, break_on_hyphens=False)):
-        say((" " * len(lead) if number else lead, style), line)
+    glued = _SPACE_IN_LIST.sub(_GLUE, printable(text))
+    lines = wrap(glued, width, break_on_hyphens=False, break_long_words=False)
+    for number, line in enumerate(lines):
+        say((" " * len(lead) if number else lead, style), line.replace(_GLUE, " "))
 
 
 def show_notes(notes: Iterable[str]) -> None:
@@ -33,9 +40,9 @@ def show_notes(notes: Iterable[str]) -> None:
 
 
 def show_refusal(refusal: Refused) -> None:
-    say(("refused: ", "bold red"), (f"{refusal.rule}: ", "bold"), refusal.reason)
+    show_paragraph(refusal.message, "refused: ", "bold red")
     if refusal.hint:
-        say(("  hint: ", "cyan"), refusal.hint)
+        show_paragraph(refusal.hint, "   hint: ", "cyan")
 
 
 def refusal_document(refusal: Refused) -> dict[str, object]:

@@ -27,12 +27,13 @@ def document(plan: Redistribution, element_size: int) -> dict[str, object]:
 
 def show(plan: Redistribution, element_size: int) -> None:
     sides = [("from", plan.source), ("to", plan.target)]
+    rows: list[tuple[object, ...]]
     rows = [(name, x.shape, x.layout.mesh.sizes, x.layout.spelled_map) for name, x in sides]
     if unified := plan.unified:
         maps = f"{unified.source.spelled_map} to {unified.target.spelled_map}"
         refined = (unified.shape, unified.source.mesh.sizes)
         if plan.steps and any(row[1:3] != refined for row in rows):
-            rows.append(("unified", *refined, maps))  # type: ignore[arg-type]
+            rows.append(("unified", *refined, maps))
     show_table(("layout", "shape", "device matrix", "tensor map"), rows)
     say()
     if not plan.moves:
@@ -40,7 +41,7 @@ def show(plan: Redistribution, element_size: int) -> None:
         return
     show_table(("step", "what", "primitives"), map(_row, plan.moves))
     say()
-    costs = {"elements": plan.cost, "search, bytes": plan.cost.in_search(element_size)}
+    costs = {"in elements": plan.cost, "in bytes, with latency": plan.cost.in_search(element_size)}
     columns = ("forward", "backward", "computation", "memory")
     show_table(
         ("cost", *columns),
@@ -62,12 +63,13 @@ def _step_document(step: Step) -> dict[str, object]:
 def _row(move: Step | Reshape) -> tuple[str, str, str]:
     if isinstance(move, Reshape):
         return "Reshape", f"each slice to {list(move.shape)}", "Reshape"
+    axis = f"axis {move.axis} ({move.count} ranks)"
     action = {
-        "SplitByAxis": f"cuts dim {move.split_dim}",
-        "ConcatByAxis": f"leaves dim {move.concat_dim}",
-        "PermuteByAxis": f"moves from dim {move.concat_dim} to {move.split_dim}",
+        "SplitByAxis": f"cut dim {move.split_dim} along {axis}",
+        "ConcatByAxis": f"join dim {move.concat_dim} along {axis}",
+        "PermuteByAxis": f"move {axis} from dim {move.concat_dim} to {move.split_dim}",
     }[move.op]
-    return move.op, f"axis {move.axis} ({move.count} ranks) {action}", ", ".join(move.primitives)
+    return move.op, action, ", ".join(move.primitives)
 
 
 def _figures(cost: Cost) -> dict[str, float]:
