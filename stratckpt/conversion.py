@@ -21,7 +21,8 @@ from stratckpt.formats.strategies import STRATEGY_FOLDER, DescriptionReader, str
 from stratckpt.model import names
 from stratckpt.model.files import GroupFile, Parameter, StrategyFile
 from stratckpt.model.spec import LayoutSpec
-from stratckpt.resharding.plan import Contents, Entry, note_strings
+from stratckpt.progress import Progress
+from stratckpt.resharding.plan import Contents, Entry, OutputFile, note_strings
 from stratckpt.resharding.single import Job, write_single_files
 from stratckpt.results import Written
 from stratckpt.runs.folders import META_FILE
@@ -29,7 +30,7 @@ from stratckpt.runs.outline import Outline
 from stratckpt.runs.parts import open_file
 from stratckpt.runs.unfinished import unfinished_problem
 from stratckpt.runs.verification import require_checksums
-from stratckpt.runs.workers import Progress, Workers
+from stratckpt.runs.workers import Workers
 from stratckpt.text import counted, some
 from stratckpt.weights.files import SUFFIXES, WeightIndexer, weight_format_for
 from stratckpt.weights.index import WeightFile, WeightFormat
@@ -206,7 +207,7 @@ def _whole_file(file: WeightFile, file_format: WeightFormat, output: Path) -> Jo
     source, index = open_file(file), file.index
     entries = [Entry(t, Layout.replicated(len(t.shape))) for t in source.tensors.values()]
     contents = Contents(file_format, entries, index.strings, index.metadata, source.has_checksums)
-    return source, contents, output
+    return source, OutputFile(str(output), contents)
 
 
 def _is_weights(path: Path) -> bool:

@@ -1,6 +1,9 @@
 """What stratckpt raises, and warns with."""
 
+import errno
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class StratckptError(Exception):
@@ -23,3 +26,19 @@ class StratckptWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, StratckptWarning, stacklevel=2)
+
+
+@contextmanager
+def as_stratckpt_error() -> Iterator[None]:
+    """So that callers have one type to catch. A closed pipe is no failure, and passes."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        raise StratckptError(
+            error.strerror or str(error),
+            where=error.filename or "",
+            hint="make room, and run the same command again" if is_full else "",
+        ) from error

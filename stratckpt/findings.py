@@ -16,6 +16,7 @@ class Fault(Enum):
     MISSING_STAGE = auto()
     STAGE_CONFLICT = auto()
     UNFINISHED = auto()
+    NO_STRATEGY = auto()
     EXTRA_RANKS = auto()
     LOST_RANKS = auto()
     MISSING_SHARDS = auto()

@@ -10,7 +10,8 @@ from stratckpt.formats.saving import require_writable, save_document
 from stratckpt.formats.strategies import load_strategy
 from stratckpt.model.strategy import Strategy
 from stratckpt.options import Reading
-from stratckpt.resharding.plan import contents_for, note_strings
+from stratckpt.progress import Progress
+from stratckpt.resharding.plan import OutputFile, contents_for, note_strings
 from stratckpt.resharding.single import write_single_files
 from stratckpt.resharding.targeting import Targeting
 from stratckpt.results import Written
@@ -18,7 +19,7 @@ from stratckpt.runs.assembly import extra_ranks
 from stratckpt.runs.folders import rank_folders, weights_folder
 from stratckpt.runs.opening import open_run
 from stratckpt.runs.verification import require_checksums, require_consistent
-from stratckpt.runs.workers import Progress, Workers
+from stratckpt.runs.workers import Workers
 from stratckpt.text import counted
 from stratckpt.weights.files import weight_format_for
 
@@ -26,7 +27,7 @@ from stratckpt.weights.files import weight_format_for
 def merge_strategies(
     sources: Sequence[Path], output: Path, asked: str | None, *, pretty: bool, force: bool
 ) -> Written:
-    strategy = load_strategy(*sources).require_whole()
+    strategy = load_strategy(*sources, replacing=output if force else None).require_whole()
     for source in filter(Path.is_dir, sources):
         _require_every_rank(strategy, source)
     _note_unanswered_send(strategy)
@@ -69,12 +70,12 @@ def merge_weights(
     require_writable(output, force=force, sources=source.paths)
     targeting = Targeting(source, reading)
     contents = contents_for(source, file_format, targeting.unsharded())
-    targeting.fusion.require_declared()
+    targeting.fusion.settle_doubts()
     note_strings(source.strings, file_format)
     if reading.verify:
         require_checksums(source.files, workers, progress)
     require_consistent(source, reading, workers, progress)
-    total = write_single_files([(source, contents, output)], workers, progress)
+    total = write_single_files([(source, OutputFile(str(output), contents))], workers, progress)
     return Written((output,), total, counted(len(contents.entries), "tensor"))
 
 

@@ -46,9 +46,9 @@ class Degrees:
     like: StrPath | None = None
 
     def __post_init__(self) -> None:
-        counts = {"dp": self.dp, "mp": self.mp, "pp": self.pp}
+        counts: dict[str, object] = {"dp": self.dp, "mp": self.mp, "pp": self.pp}
         if self.opt_shard not in ("full", "off"):
-            counts["opt_shard"] = self.opt_shard  # type: ignore[assignment]
+            counts["opt_shard"] = self.opt_shard
         for name, count in counts.items():
             if count is not None and (not isinstance(count, int) or count < 1):
                 raise StratckptError(f"{name} is {count!r}; expected a number of at least 1")

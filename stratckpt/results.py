@@ -74,7 +74,7 @@ class Resharded:
     free_bytes: int
     """On the output's disk, beforehand."""
     dry_run: bool
-    seconds: float
+    setting: Setting
     derivation: Derivation | None = None
     """For a target that was derived from degrees."""
 
@@ -90,6 +90,79 @@ class Written:
     files: tuple[Path, ...]
     bytes: int
     summary: str
+    derivation: Derivation | None = None
+    """For a strategy that was derived from degrees."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    part: tuple[int, ...]
+    """Its position among the parts of each dim."""
+    start: tuple[int, ...] | None
+    """Its first index in the whole tensor. This and `stop` are None where the shape is unknown."""
+    stop: tuple[int, ...] | None
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    """How one pipeline stage holds a tensor."""
+
+    name: str
+    stage: int
+    dev_matrix: tuple[int, ...]
+    tensor_map: tuple[int | tuple[int, ...], ...]
+    cuts: tuple[int, ...]
+    """Parts per dim, before optimizer sharding."""
+    optimizer_shards: int
+    manual_split: tuple[int, ...]
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    state_of: str | None
+    """The parameter whose optimizer state this is."""
+    shards: tuple[Shard, ...]
+    """Empty unless a parameter or a rank was asked for."""
+
+    @property
+    def parts(self) -> tuple[int, ...]:
+        """Per dim, with optimizer sharding."""
+        return tuple(n * self.optimizer_shards for n in self.cuts[:1]) + self.cuts[1:]
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    stage: int
+    first_rank: int
+    last_rank: int
+    meshes: tuple[tuple[int, ...], ...]
+    layouts: int
+    operators: int
+    bytes_per_rank: int | None
+    """On the fullest rank, where shapes are known. Without weights, tensors count as float32."""
+
+
+@dataclass(frozen=True)
+class OperatorStrategy:
+    name: str
+    stage: int
+    cuts: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Summary:
+    source: Path
+    kind: str
+    step: str | None
+    devices: int
+    setting: Setting
+    bytes: int | None
+    """Of a run's whole tensors."""
+    rank: int | None
+    stages: tuple[StageSummary, ...]
+    parameters: tuple[TensorLayout, ...]
+    operators: tuple[OperatorStrategy, ...]
+    without_layout: tuple[str, ...]
+    """A run's counters, strings and other tensors that are whole on every rank."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +172,7 @@ class Change:
     subject: Literal["job", "parameter", "operator"]
     name: str
     kind: str
-    """added, removed, moved, cut, optimizer, manual or shape; for the job, devices or stages."""
+    """added, removed, moved, cut, optimizer, manual, shape or layout; or devices or stages."""
     stage: int | None
     """In the second strategy, or in the first for what was removed."""
     before: str | None
@@ -109,6 +182,8 @@ class Change:
 @dataclass(frozen=True)
 class StrategyDiff:
     changes: tuple[Change, ...]
+    folded: tuple[Change, ...]
+    """The same, with patterns for names, and without what only follows from a parameter's."""
     verdict: Literal["loads", "reshard", "incompatible"]
     """What it takes for the first job's weights to serve the second."""
     reason: str

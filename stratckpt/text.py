@@ -60,6 +60,23 @@ def some(names: Sequence[str], limit: int = 3) -> str:
     return f"{text} and {len(names) - limit:,} more" if len(names) > limit else text
 
 
+def dims(sizes: Sequence[int]) -> str:
+    """
+    >>> dims((96, 24)), dims(())
+    ('96×24', 'scalar')
+    """
+    return "×".join(map(str, sizes)) or "scalar"
+
+
+def sharding(cuts: Sequence[int], optimizer_shards: int) -> str:
+    """
+    >>> sharding((4, 1), 2), sharding((1, 1), 1)
+    ('4×1 opt 2', 'whole')
+    """
+    text = dims(cuts) if max(cuts, default=1) > 1 else "whole"
+    return f"{text} opt {optimizer_shards}" if optimizer_shards > 1 else text
+
+
 def byte_size(count: float) -> str:
     """
     >>> byte_size(420), byte_size(3 << 29)

@@ -11,8 +11,8 @@ import typer
 from typer.core import TyperGroup
 
 from stratckpt import __version__
-from stratckpt.cli import infer
-from stratckpt.errors import StratckptError, StratckptWarning
+from stratckpt.cli import convert, diff, infer, merge, reshard, show, validate
+from stratckpt.errors import StratckptError, StratckptWarning, as_stratckpt_error
 
 FAILED = 2
 INTERRUPTED = 130
@@ -21,7 +21,7 @@ PIPE_CLOSED = 141
 
 class _Program(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
-        with _printed_warnings(), _exit_codes(debug=ctx.params["debug"]):
+        with _printed_warnings(), _exit_codes(debug=ctx.params["debug"]), as_stratckpt_error():
             result = super().invoke(ctx)
             sys.stdout.flush()
             return result
@@ -35,6 +35,16 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+for _command in (
+    reshard.reshard,
+    show.show,
+    validate.validate,
+    diff.diff,
+    convert.convert,
+    merge.merge,
+):
+    app.command(no_args_is_help=True)(_command)
+app.command()(validate.rules)
 app.add_typer(infer.app, name="infer")
 
 
@@ -93,8 +103,6 @@ def _exit_codes(*, debug: bool) -> Iterator[None]:
 def _explained(error: Exception) -> StratckptError:
     if isinstance(error, StratckptError):
         return error
-    if isinstance(error, OSError):
-        return StratckptError(error.strerror or str(error), where=error.filename or "")
     return StratckptError(
         f"internal error: {error!r}", hint="run `stratckpt --debug …` and report the traceback"
     )

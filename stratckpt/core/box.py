@@ -67,6 +67,14 @@ class Box:
             offset = offset * (end - origin) + a - origin
         return offset
 
+    def index_at(self, offset: int) -> tuple[int, ...]:
+        """The element at this row-major position, in the coordinates of the full tensor."""
+        index = []
+        for start, length in zip(reversed(self.start), reversed(self.shape), strict=True):
+            offset, within = divmod(offset, length)
+            index.append(start + within)
+        return tuple(reversed(index))
+
     def contiguous_in(self, outer: "Box") -> "Box":
         """The smallest box around this one that is a single row-major run of `outer`.
 

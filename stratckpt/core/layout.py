@@ -10,6 +10,7 @@ from stratckpt.core.box import Box, Shape
 from stratckpt.core.grid import Grid
 from stratckpt.core.limits import MAX_DIMS
 from stratckpt.core.mesh import LayoutError, Mesh
+from stratckpt.text import sharding
 
 UNCUT = -1
 """MindSpore's tensor-map entry for a dim that no axis cuts."""
@@ -72,12 +73,12 @@ class Layout:
         return Layout(Mesh((devices,)), ((),) * ndim)
 
     def __str__(self) -> str:
-        """
-        >>> print(Layout.of([2, 4], [0, -1], optimizer_shards=2), "|", Layout.replicated(2))
-        4×1 opt 2 | whole
-        """
-        cuts = "×".join(map(str, self.mesh_cuts)) if prod(self.mesh_cuts) > 1 else "whole"
-        return f"{cuts} opt {self.optimizer_shards}" if self.optimizer_shards > 1 else cuts
+        return sharding(self.mesh_cuts, self.optimizer_shards)
+
+    @property
+    def placement(self) -> str:
+        """At length, for where two layouts have the same cuts on different ranks."""
+        return f"{self} by map {self.spelled_map} of mesh {list(self.mesh.sizes)}"
 
     @property
     def ndim(self) -> int:

@@ -19,7 +19,7 @@ from stratckpt.model.files import Operator
 from stratckpt.model.folding import fold
 from stratckpt.model.spec import LayoutSpec
 from stratckpt.model.strategy import Stage, Strategy
-from stratckpt.options import Degrees
+from stratckpt.options import Degrees, StrPath
 from stratckpt.results import Candidate, Derivation, Setting
 from stratckpt.runs.outline import Outline
 from stratckpt.text import counted, some
@@ -29,18 +29,18 @@ _USE_THE_COMPILER = "keep that degree, or give the compiler's strategy with --to
 
 def setting_of(strategy: Strategy) -> Setting:
     split = Split.of(strategy)
-    return Setting(split.dp, split.mp, max(strategy.stages, default=0) + 1, sharding_of(strategy))
+    return Setting(split.dp, split.mp, strategy.stage_count, sharding_of(strategy))
 
 
 class Deriver:
     """Derives any number of targets from one source."""
 
-    def __init__(self, source: Outline, like: Path | None) -> None:
+    def __init__(self, source: Outline, like: StrPath | None) -> None:
         self.source = source
         strategy = source.strategy.require_whole()
         if not strategy.parameters:
             raise StratckptError("it has no parameter layouts to start from", where=strategy.path)
-        self.like = Outline.read(like).strategy.require_whole() if like else None
+        self.like = Outline.read(Path(like)).strategy.require_whole() if like else None
         self.strategies = [strategy, *filter(None, [self.like])]
         self.setting = setting_of(strategy)
         self.known = set(strategy.parameters)
@@ -116,8 +116,7 @@ class Deriver:
             stages = counted(len(degrees.stage_layers), "stage")
             raise StratckptError(f"--stage-layers has {stages}, but --pp is {new.pp}")
         for glob in degrees.opt_exclude:
-            if not any(names.matches(name, [glob]) for name in self.parameters):
-                raise StratckptError(f"--opt-exclude {glob!r} matches no parameter")
+            names.require_match(glob, self.parameters, "--opt-exclude")
         notes = []
         if devices % 8 and devices not in (1, 2, 4):
             notes.append(

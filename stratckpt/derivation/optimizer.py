@@ -55,16 +55,16 @@ class OptimizerSharding:
     def notes(self) -> list[str]:
         notes = []
         if self._by_size:
-            sharded = sum(self._by_size.values())
+            sharded, doubtful = sum(self._by_size.values()), len(self._by_size)
             notes.append(
-                f"nothing shows whether the optimizer shards {counted(len(self._by_size), 'parameter')}"
-                f", so it shards the {sharded} above {byte_size(self._threshold)}, as the compiler "
-                "would; a model may exempt some, such as Llama's embedding: use --opt-exclude GLOB"
+                f"nothing shows whether the optimizer shards {counted(doubtful, 'parameter')}, so "
+                f"it shards the {sharded} above the threshold of {byte_size(self._threshold)}, as "
+                "the compiler would. A model may exempt some, as Llama does its embedding: name "
+                "those with --opt-exclude GLOB"
             )
         if self._indivisible:
-            notes.append(
-                f"not optimizer-sharded, as the pieces do not divide: {some(fold(self._indivisible))}"
-            )
+            patterns = some(fold(self._indivisible))
+            notes.append(f"not optimizer-sharded, as the pieces do not divide: {patterns}")
         if self._unchecked:
             notes.append("shapes are unknown, so optimizer shards are taken to divide evenly")
         return notes

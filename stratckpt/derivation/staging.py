@@ -59,10 +59,9 @@ class Staging:
             return dict.fromkeys(self.parameters, (0,))
         ends = list(accumulate(layout or self._even(count)))
         if ends[-1] != self.layer_count or min(layout, default=0) < 0:
-            raise StratckptError(
-                f"--stage-layers adds up to {ends[-1]}; the model has {counted(self.layer_count, 'layer')}"
-            )
-        stages = {
+            layers = counted(self.layer_count, "layer")
+            raise StratckptError(f"--stage-layers adds up to {ends[-1]}; the model has {layers}")
+        stages: dict[str, tuple[int, ...]] = {
             name: (next(stage for stage, end in enumerate(ends) if layer < end),)
             for name, layer in self.layers.items()
         }
@@ -72,11 +71,11 @@ class Staging:
                 sides = self._shown_sides(name)
                 if sides is None:
                     by_name[sides := self._sides_by_name(name)].append(name)
-                stages[name] = tuple(sorted({side % count for side in sides}))  # type: ignore[assignment]
-        where = {(_FIRST,): "the first stage", (_LAST,): "the last stage"}
+                stages[name] = tuple(sorted({side % count for side in sides}))
         for sides, placed in by_name.items():
-            side = where.get(sides, "both the first and the last stage")
-            notes.append(f"{some(fold(placed, self.parameters))}: in {side}, going by name and use")
+            side = " and the ".join("last" if side == _LAST else "first" for side in sides)
+            patterns = some(fold(placed, self.parameters))
+            notes.append(f"{patterns}: in the {side} stage, going by name and use")
         if empty := set(range(count)).difference(*stages.values()):
             raise StratckptError(f"stage {min(empty)} would hold no parameters")
         return stages

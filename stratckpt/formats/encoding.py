@@ -48,9 +48,7 @@ def _note_protobuf_losses(file: StrategyFile) -> None:
     if file.json_only:
         warn(f"protobuf has no place for {some(list(file.json_only), 5)}; left out")
     if shaped := [spec for _, spec in file.parameters if spec.tensor_shape is not None]:
-        warn(
-            f"protobuf holds no tensor shapes; those of {counted(len(shaped), 'layout')} are left out"
-        )
+        warn(f"protobuf has no place for {counted(len(shaped), 'tensor shape')}; left out")
         by_layout = {operator.parameter for operator in file.operators if not operator.cuts}
         if flat := [
             n for _, (n, s) in file.staged_parameters() if n in by_layout and not s.is_nested

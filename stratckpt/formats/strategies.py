@@ -49,13 +49,20 @@ class DescriptionReader:
         return file
 
 
-def load_strategy(*paths: Path) -> Strategy:
-    """The strategy in some files, folders of per-rank files, or runs."""
+def load_strategy(*paths: Path, replacing: Path | None = None) -> Strategy:
+    """The strategy in some files, folders of per-rank files, or runs.
+
+    A merged file that is being replaced has no say, since it may be an earlier launch's.
+    """
     reader = DescriptionReader()
     files: list[StrategyFile] = []
     for path in paths:
         is_folder = path != STANDARD_STREAM and path.is_dir()
         files += _read_folder(path, reader) if is_folder else [reader.read_strategy(path)]
+    if replacing:
+        files = [
+            f for f in files if not (f.is_merged and f.path.resolve() == replacing.resolve())
+        ] or files
     return Strategy.of(paths[0], files)
 
 

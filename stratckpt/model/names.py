@@ -4,6 +4,8 @@ import re
 from collections.abc import Container, Iterable
 from fnmatch import fnmatchcase
 
+from stratckpt.errors import StratckptError
+
 ACCUMULATOR = "accu_grads"
 _STATE_PREFIXES = frozenset(
     f"""{ACCUMULATOR} accum accum_update adam_m adam_v ax_ exp_avg exp_avg_sq lamb_m lamb_v linear
@@ -77,6 +79,21 @@ def pattern_of(name: str) -> str:
 
 def matches(name: str, globs: Iterable[str]) -> bool:
     return any(name == glob or fnmatchcase(name, glob) for glob in globs)
+
+
+def selects(glob: str, name: str, known: Container[str]) -> bool:
+    """Whether `glob` matches a tensor, or the parameter whose optimizer state it is."""
+    return matches(name, [glob]) or matches(parameter_of(name, known) or name, [glob])
+
+
+def require_match(glob: str, known: Iterable[str], option: str) -> None:
+    known = list(known)
+    if not any(matches(name, [glob]) for name in known):
+        similar = [name for name in known if glob.strip("*") in name] or known
+        raise StratckptError(
+            f"{option} {glob!r} matches no tensor",
+            hint=f"it must match a whole name, such as {min(similar, key=len)}" if similar else "",
+        )
 
 
 def natural_order(name: str) -> list[tuple[str, int]]:

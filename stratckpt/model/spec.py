@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import combinations, islice, pairwise
+from itertools import combinations, islice, pairwise, product
 from math import prod
 
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import UNCUT, Layout
 from stratckpt.core.mesh import LayoutError
+from stratckpt.model.names import is_accumulator
 
 ALL_REPLICAS = -1
 """The `shard_size` that asks for one optimizer shard per replica."""
 _MAX_GROUPINGS = 1000
+_MAX_READINGS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +127,12 @@ class LayoutSpec:
         spec.layout.grid(shape)
         return spec
 
+    def readings(self) -> Iterator["LayoutSpec"]:
+        """This entry, and then each nested one that JSON could have flattened into it."""
+        yield self
+        for ndim in range(self.ndim - 1, 0, -1):
+            yield from self._groupings(ndim)
+
     def _groupings(self, ndim: int) -> Iterator["LayoutSpec"]:
         shape = self.tensor_shape
         if self.is_nested or shape is None or len(shape) != self.ndim or not 0 < ndim < self.ndim:
@@ -147,6 +155,11 @@ class LayoutSpec:
             )
 
 
+def saved_layout(name: str, spec: LayoutSpec) -> Layout:
+    """MindSpore lists optimizer shards for gradient accumulators, but saves them without."""
+    return spec.layout.without_optimizer_shards() if is_accumulator(name) else spec.layout
+
+
 def replica_step(layout: Layout) -> int:
     """The rank distance from a replica to the next: MindSpore's `opt_weight_shard_step`."""
     axes = [axis for axis in layout.replica_axes if layout.mesh.size(axis) > 1]
@@ -167,3 +180,16 @@ def _layout(
         return layout
     wanted = layout.replicas if shard_size == ALL_REPLICAS else shard_size
     return replace(layout, optimizer_shards=min(wanted, layout.replicas))
+
+
+@lru_cache(maxsize=4096)
+def aligned(a: LayoutSpec, b: LayoutSpec) -> tuple[LayoutSpec, LayoutSpec] | None:
+    """Two entries for one tensor, with the same dims. None if no tensor fits both."""
+    readings = (islice(spec.readings(), _MAX_READINGS) for spec in (a, b))
+    fitting = [
+        (x, y)
+        for x, y in (*product(*readings), (a.flattened(), b.flattened()))
+        if x.ndim == y.ndim and (x.shape is None or y.shape is None or x.shape == y.shape)
+    ]
+    best = (pair for pair in fitting if pair[0].ndim == fitting[0][0].ndim)
+    return max(best, key=lambda pair: pair[0].layout.places_like(pair[1].layout), default=None)

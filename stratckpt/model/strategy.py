@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import islice
 from math import prod
 from pathlib import Path
+from typing import Any
 
 from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.core.mesh import LayoutError
@@ -68,8 +69,16 @@ class Strategy:
         return counts.most_common(1)[0][0] if counts else 1
 
     @property
+    def stage_count(self) -> int:
+        return max(self.stages, default=0) + 1
+
+    @property
     def devices(self) -> int:
-        return self.stage_devices * (max(self.stages, default=0) + 1)
+        return self.stage_devices * self.stage_count
+
+    @property
+    def json_only(self) -> dict[str, Any]:
+        return {key: value for file in self.files for key, value in file.json_only.items()}
 
     @cached_property
     def parameters(self) -> dict[str, dict[int, LayoutSpec]]:
@@ -98,6 +107,15 @@ class Strategy:
     def ranks(self, stage: int) -> range:
         return range(stage * self.stage_devices, (stage + 1) * self.stage_devices)
 
+    def stage_of(self, rank: int) -> int:
+        stage = rank // self.stage_devices
+        if stage not in (self.stages or [0]):
+            known = numbered("rank", (r for n in self.stages or [0] for r in self.ranks(n)))
+            raise StratckptError(
+                f"there is no rank {rank}; this describes {known}", where=self.path
+            )
+        return stage
+
     def merged(self) -> StrategyFile:
         """One file for all stages, in MindSpore's merged form."""
         parameters = (
@@ -105,9 +123,12 @@ class Strategy:
             for stage in self.stages.values()
             for name, spec in sorted(stage.parameters.items())
         )
-        json_only = {key: value for file in self.files for key, value in file.json_only.items()}
         return StrategyFile(
-            self.path, _MERGED_SAVE_COUNT, tuple(self.operators()), tuple(parameters), json_only
+            self.path,
+            _MERGED_SAVE_COUNT,
+            tuple(self.operators()),
+            tuple(parameters),
+            self.json_only,
         )
 
     def missing_stages(self) -> Iterator[Problem]:

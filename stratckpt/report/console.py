@@ -1,9 +1,14 @@
 """The one way that output reaches a stream."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from pathlib import Path
+from textwrap import wrap
 
 import orjson
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -11,6 +16,8 @@ from stratckpt.errors import StratckptError
 from stratckpt.text import printable
 
 REPORT_VERSION = 1
+Part = str | tuple[str, str]
+"""Some text, perhaps with a style."""
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -18,7 +25,7 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def styled(*parts: str | tuple[str, str]) -> Text:
+def styled(*parts: Part) -> Text:
     """Text from strings and (string, style) pairs. Names from files are safe in it."""
     text = Text()
     for part in parts:
@@ -27,15 +34,49 @@ def styled(*parts: str | tuple[str, str]) -> Text:
     return text
 
 
-def say(*parts: str | tuple[str, str], stderr: bool = False) -> None:
+def say(*parts: Part, stderr: bool = False) -> None:
     """Print one line. It is never wrapped, so paths stay whole for grep and copying."""
-    console(stderr=stderr).print(styled(*parts), soft_wrap=True)
+    say_lines([styled(*parts)], stderr=stderr)
+
+
+def say_lines(lines: Iterable[Text], *, stderr: bool = False) -> None:
+    stream = console(stderr=stderr)
+    for line in lines:
+        if stream.is_terminal:
+            stream.print(line, soft_wrap=True)
+        else:  # Far quicker, and the same.
+            stream.file.write(f"{line.plain}\n")
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
+    """Aligned columns. Nothing is cut or wrapped, so every figure can be copied."""
+    table = [list(header), *([printable(_cell(value)) for value in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
+    lines = (
+        "  ".join(cell + " " * (n - cell_len(cell)) for cell, n in zip(row, widths, strict=True))
+        for row in table
+    )
+    say_lines(styled(indent, (x.rstrip(), "" if n else "bold")) for n, x in enumerate(lines))
+
+
+def say_paragraph(text: str, lead: str = "", style: str = "", *, stderr: bool = False) -> None:
+    """`lead` stands before the first line, and the others hang under it."""
+    width = max(console(stderr=stderr).width - len(lead), 20)
+    lines = wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
+    for number, line in enumerate(lines):
+        say((" " * len(lead) if number else lead, style), line, stderr=stderr)
 
 
 def print_json(document: Mapping[str, object]) -> None:
     """Print a report as one versioned JSON document."""
     options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
-    sys.stdout.write(orjson.dumps({"version": REPORT_VERSION, **document}, option=options).decode())
+    versioned = _plain({"version": REPORT_VERSION, **document})
+    sys.stdout.write(orjson.dumps(versioned, option=options).decode())
+
+
+def fields_of(result: object, *properties: str) -> dict[str, object]:
+    """A result's JSON keys are its attributes' names."""
+    return {name: getattr(result, name) for name in properties} | vars(result)
 
 
 def print_warning(message: str) -> None:
@@ -46,4 +87,23 @@ def print_error(error: StratckptError) -> None:
     where = f"{error.where}: " if error.where else ""
     say(("error: ", "bold red"), (where, "bold"), error.message, stderr=True)
     if error.hint:
-        say(("  hint: ", "cyan"), error.hint, stderr=True)
+        say_paragraph(error.hint, "  hint: ", "cyan", stderr=True)
+
+
+def _cell(value: object) -> str:
+    return str(list(value) if isinstance(value, tuple) else value)
+
+
+def _plain(value: object) -> object:
+    """As orjson takes it. A path may not be UTF-8, and a number from a file may be any size."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, str | Path):
+        return str(value).encode(errors="backslashreplace").decode()
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    return str(value) if isinstance(value, int) and value.bit_length() > 64 - (value < 0) else value

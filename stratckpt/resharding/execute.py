@@ -7,10 +7,11 @@ from collections.abc import Container, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from stratckpt.progress import Progress
 from stratckpt.resharding.plan import OutputFile
 from stratckpt.resharding.schedule import Move, moves
 from stratckpt.runs.reader import Reader, bytes_of, require_unchanged
-from stratckpt.runs.workers import Progress, Workers
+from stratckpt.runs.workers import Workers
 from stratckpt.weights import crc
 from stratckpt.weights.files import CODECS, advise
 from stratckpt.weights.index import Extent, WeightFile

@@ -1,15 +1,16 @@
 """One `reshard` command from end to end."""
 
-import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from stratckpt.derivation.derive import setting_of
 from stratckpt.errors import StratckptError
 from stratckpt.formats.saving import free_bytes, require_space
 from stratckpt.model.strategy import Strategy
 from stratckpt.options import Reading
+from stratckpt.progress import Progress
 from stratckpt.resharding.existing import require_apart
 from stratckpt.resharding.forms.checkpoint2 import plan_checkpoint2
 from stratckpt.resharding.forms.ranks import plan_ranks
@@ -21,12 +22,12 @@ from stratckpt.resharding.runners import Batch, runner_for
 from stratckpt.resharding.schedule import batches
 from stratckpt.resharding.sourcing import Sourcing
 from stratckpt.resharding.targeting import Assignment, Targeting
-from stratckpt.results import Form, RankPlan, Resharded
+from stratckpt.results import Form, RankPlan, Resharded, Setting
 from stratckpt.runs.checkpoint import Checkpoint
 from stratckpt.runs.counters import COUNTERS, add_counters, read_counter
-from stratckpt.runs.coverage import missing_shards
+from stratckpt.runs.coverage import require_seen
 from stratckpt.runs.verification import require_consistent
-from stratckpt.runs.workers import Progress, Workers
+from stratckpt.runs.workers import Workers
 from stratckpt.text import numbered
 
 
@@ -43,6 +44,10 @@ class Writing:
     scheduler: str | None = None
     dry_run: bool = False
     force: bool = False
+    choose: Callable[[str], bool | str] | None = None
+    """For `compat`: whether a unified folder keeps a tensor, or under what other name."""
+    doubts_only_warn: bool = False
+    """For `compat`, which has no way to say how fused rows are ordered."""
 
 
 def reshard(
@@ -55,7 +60,6 @@ def reshard(
     progress: Progress,
 ) -> Resharded:
     """Every check that headers allow comes first, then those on the data, and only then a write."""
-    started = time.monotonic()
     form = writing.form or source.format
     add_counters(source, writing.counters)
     plan, assignment = _plan(source, target, form, reading, writing)
@@ -123,7 +127,7 @@ def reshard(
         awaited_ranks=tuple(task.rank for task in owed),
         free_bytes=free,
         dry_run=writing.dry_run,
-        seconds=time.monotonic() - started,
+        setting=setting_of(assignment.strategy) if assignment else Setting(1, 1, 1, "off"),
     )
 
 
@@ -135,11 +139,11 @@ def _plan(
     targeting = Targeting(source, reading, keep_unlisted=writing.keep_unlisted)
     note_strings(source.strings, form)
     if form == "unified":
-        entries = targeting.unsharded()
-        targeting.fusion.require_declared()
+        entries = targeting.unsharded(writing.choose)
+        targeting.fusion.settle_doubts(only_warn=writing.doubts_only_warn)
         return plan_unified(source, entries), None
     assignment = targeting.assign(target or source.strategy or Strategy(source.path, {}))
-    targeting.fusion.require_declared()
+    targeting.fusion.settle_doubts(only_warn=writing.doubts_only_warn)
     if form == "checkpoint2":
         return plan_checkpoint2(
             source, assignment, deduplicate=writing.remove_redundancy
@@ -162,14 +166,9 @@ def _require_in_view(
 ) -> None:
     """On a machine that sees only some ranks' files, what it cannot see must not matter."""
     if assignment is None or form == "checkpoint2":  # Their indexes describe every tensor.
-        needed = list(source.unseen)
+        require_seen(source, list(source.unseen))
     else:
-        needed = [
-            name for stage in {task.stage for task in own} for name in assignment.unseen[stage]
-        ]
-    if needed:
-        ranks = {rank for name in needed for rank in source.unseen[name]}
-        raise missing_shards(source, needed, ranks).error()
+        assignment.require_in_view(source, {task.stage for task in own})
     unlisted = [t.name for t in source.tensors.values() if not t.has_layout and not t.is_scalar]
     lost = set(source.lost_ranks)
     for stage in source.strategy.stages if source.strategy and unlisted else ():

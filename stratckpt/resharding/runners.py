@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Problem
+from stratckpt.progress import Progress
 from stratckpt.resharding.execute import write_files
 from stratckpt.resharding.plan import Task
 from stratckpt.runs.verification import checksum_problem, checksum_problems, checksummed
-from stratckpt.runs.workers import Progress, Workers
+from stratckpt.runs.workers import Workers
 from stratckpt.weights.index import WeightFile
 
 _RETRIES = 3

@@ -8,24 +8,28 @@ from pathlib import Path
 
 from stratckpt.formats.documents import STANDARD_STREAM
 from stratckpt.formats.saving import require_space, sync_folder
+from stratckpt.progress import Progress
 from stratckpt.resharding.execute import write_files
-from stratckpt.resharding.plan import Contents, OutputFile, Task
+from stratckpt.resharding.plan import OutputFile, Task
 from stratckpt.resharding.sourcing import Sourcing
 from stratckpt.runs.checkpoint import Checkpoint
-from stratckpt.runs.workers import Progress, Workers
+from stratckpt.runs.workers import Workers
 
-Job = tuple[Checkpoint, Contents, Path]
+Job = tuple[Checkpoint, OutputFile]
+"""The file's name is its whole path."""
 
 
 def write_single_files(jobs: Sequence[Job], workers: Workers, progress: Progress) -> int:
     """Each gets its name only when it is whole and synced. Returns the bytes written."""
-    tasks = [Task(0, (OutputFile(str(path), contents),)) for _, contents, path in jobs]
+    tasks = [Task(0, (file,)) for _, file in jobs]
+    sourcing = {id(source): Sourcing(source) for source, _ in jobs}
+    needs = [list(sourcing[id(s)].files_for([t])) for (s, _), t in zip(jobs, tasks, strict=True)]
     total = sum(task.size for task in tasks)
-    if jobs and jobs[0][2] != STANDARD_STREAM:
-        require_space(jobs[0][2], total)
+    if jobs and Path(jobs[0][1].name) != STANDARD_STREAM:
+        require_space(Path(jobs[0][1].name), total)
     progress.start("writing", total)
-    for task, (source, _, path) in zip(tasks, jobs, strict=True):
-        sources = list(Sourcing(source).files_for([task]))
+    for task, sources in zip(tasks, needs, strict=True):
+        path = Path(task.files[0].name)
         if path == STANDARD_STREAM:  # Threads write in any order, which a pipe cannot take.
             with tempfile.TemporaryDirectory() as folder:
                 [written] = write_files(task.files, sources, Path(folder), workers, progress)

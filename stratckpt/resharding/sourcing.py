@@ -1,13 +1,20 @@
 """Which source files a target rank reads."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from math import lcm
+from typing import NamedTuple, TypeVar
 
 from stratckpt.core.fused import origins
+from stratckpt.core.layout import Layout
+from stratckpt.errors import StratckptError
+from stratckpt.model.spec import LayoutSpec, aligned, saved_layout
+from stratckpt.model.strategy import Families, Strategy
 from stratckpt.resharding.plan import Entry, Task
 from stratckpt.runs.checkpoint import Checkpoint
 from stratckpt.runs.coverage import absent_holders, missing_shards
 from stratckpt.weights.index import WeightFile
+
+Item = TypeVar("Item")
 
 
 class _Demand(NamedTuple):
@@ -31,7 +38,6 @@ class Sourcing:
         return {file for task in tasks for file in self._files_of(task)}
 
     def _files_of(self, task: Task) -> frozenset[WeightFile]:
-        """As few as is easy: a replica comes from a file that is read anyway, if there is one."""
         if task not in self._files:
             demands = {
                 id(demand): demand
@@ -39,11 +45,9 @@ class Sourcing:
                 for entry in file.contents.routes
                 for demand in [self._demand(entry, entry.layout.shard_of_rank[file.local_rank])]
             }.values()
-            chosen = set().union(*(demand.required for demand in demands))
-            for replicas in sorted((r for demand in demands for r in demand.choices), key=len):
-                if chosen.isdisjoint(replicas):
-                    chosen.add(replicas[0])
-            self._files[task] = frozenset(chosen)
+            required = set().union(*(demand.required for demand in demands))
+            choices = (replicas for demand in demands for replicas in demand.choices)
+            self._files[task] = frozenset(_one_of_each(choices, required))
         return self._files[task]
 
     def _demand(self, entry: Entry, shard: int) -> _Demand:
@@ -72,3 +76,33 @@ class Sourcing:
         if absent:
             raise missing_shards(self._source, [tensor.name], set(absent)).error()
         return _Demand(frozenset(), ())
+
+
+def source_ranks(source: Strategy, target: Strategy, rank: int) -> list[int]:
+    """The same question for two strategies alone, of a run that has all its replicas."""
+    stage, local_rank = target.stage_of(rank), rank % target.stage_devices
+    wanted = Families(target, source.parameters.keys() | target.parameters.keys())
+    choices = set()
+    for name, specs in source.parameters.items():
+        (number, held), listed = next(iter(specs.items())), wanted.specs(name)
+        if listed and stage not in listed:
+            continue
+        whole = LayoutSpec.of(Layout.replicated(held.ndim, target.stage_devices))
+        if not (pair := aligned(held, listed.get(stage, whole))):
+            raise StratckptError(f"{name} has another shape in {source.path}", where=target.path)
+        old, new = (saved_layout(name, spec) for spec in pair)
+        # With equal cuts, any shape that both divide has the same overlaps.
+        shape = tuple(map(lcm, old.cuts, new.cuts))
+        if blocks := old.row_blocks or new.row_blocks:
+            shape = (sum(blocks), *shape[1:])
+        for shard in old.grid(shape).overlapping(new.box(shape, local_rank)):
+            choices.add(tuple(source.ranks(number)[holder] for holder in old.holders[shard]))
+    return sorted(_one_of_each(sorted(choices), set())) or [0]
+
+
+def _one_of_each(choices: Iterable[Sequence[Item]], chosen: set[Item]) -> set[Item]:
+    """As few as is easy: a replica comes from where something is read anyway, if it can."""
+    for replicas in sorted(choices, key=len):
+        if chosen.isdisjoint(replicas):
+            chosen.add(replicas[0])
+    return chosen

@@ -1,18 +1,19 @@
 """Deciding where each source tensor goes under a target strategy. None is dropped or guessed at."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError, warn
 from stratckpt.model import names
-from stratckpt.model.spec import LayoutSpec
+from stratckpt.model.spec import LayoutSpec, saved_layout
 from stratckpt.model.strategy import Families, Strategy
 from stratckpt.options import Reading
 from stratckpt.resharding.plan import Entry
 from stratckpt.runs.checkpoint import Checkpoint, Tensor
+from stratckpt.runs.coverage import require_seen
 from stratckpt.runs.fusion import Fusion
 from stratckpt.text import counted, some
 
@@ -26,6 +27,9 @@ class Assignment:
     unseen: Mapping[int, list[str]]
     """By stage, the tensors that it needs and that only other machines have."""
 
+    def require_in_view(self, source: Checkpoint, stages: Iterable[int]) -> None:
+        require_seen(source, [name for stage in stages for name in self.unseen[stage]])
+
 
 class Targeting:
     def __init__(
@@ -36,17 +40,21 @@ class Targeting:
         self.keep_unlisted = keep_unlisted
         self.fusion = Fusion.parse(source, reading.fused, reading.fused_fixed)
 
-    def unsharded(self) -> list[Entry]:
+    def unsharded(self, choose: Callable[[str], bool | str] | None = None) -> list[Entry]:
         """Every tensor whole, for a single file or a unified folder."""
-        tensors = self.source.tensors.values()
-        _note_accumulators([tensor.name for tensor in tensors if names.is_accumulator(tensor.name)])
-        for name in self.source.tensors:
+        tensors = self.source.tensors
+        _note_accumulators(list(filter(names.is_accumulator, tensors)))
+        entries: dict[str, Entry] = {}
+        for name, tensor in tensors.items():
+            if names.is_accumulator(name) or not (choice := choose(name) if choose else name):
+                continue
             _note_ids(name, self._source_spec(name), None)
-        return [
-            self._entry(tensor, Layout.replicated(len(tensor.shape)))
-            for tensor in tensors
-            if not names.is_accumulator(tensor.name)
-        ]
+            entry = self._entry(tensor, Layout.replicated(len(tensor.shape)))
+            if isinstance(choice, str) and choice != name:
+                entry = entry._replace(tensor=replace(entry.tensor, name=choice, stored_as=name))
+            if entries.setdefault(entry.tensor.name, entry) is not entry:
+                raise StratckptError(f"two tensors would be named {entry.tensor.name}")
+        return list(entries.values())
 
     def assign(self, target: Strategy) -> Assignment:
         target = self._fitted(target)
@@ -82,10 +90,8 @@ class Targeting:
         return Entry(tensor, layout, regrouping)
 
     def _layout(self, tensor: Tensor, spec: LayoutSpec, target: Strategy) -> Layout:
-        layout = _fit(tensor, spec, target).layout
         _note_ids(tensor.name, self._source_spec(tensor.name), spec)
-        # MindSpore lists optimizer shards for accumulators, but saves them without.
-        return layout.without_optimizer_shards() if names.is_accumulator(tensor.name) else layout
+        return saved_layout(tensor.name, _fit(tensor, spec, target))
 
     def _source_spec(self, name: str) -> LayoutSpec | None:
         specs = self.source.strategy.parameters.get(name, {}) if self.source.strategy else {}

@@ -12,7 +12,7 @@ from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.findings import Fault, Problem, ProblemError
 from stratckpt.model import names
-from stratckpt.model.spec import LayoutSpec
+from stratckpt.model.spec import LayoutSpec, saved_layout
 from stratckpt.model.strategy import Families, Strategy
 from stratckpt.runs.checkpoint import Checkpoint, Placement, Tensor
 from stratckpt.text import counted, numbered
@@ -158,7 +158,11 @@ class _Assembly:
         for other in tied:
             self._require_same(name, other, first, f"{first.file.path} has")
         parameter = self.checkpoint.tensors.get(self.parameter_of[name] or name)
-        if parameter and parameter.shape != first.shape:
+        # Adafactor lists a placeholder of another ndim where it keeps factors instead.
+        is_placeholder = (
+            parameter and name in self.listed and len(parameter.shape) > len(first.shape)
+        )
+        if parameter and parameter.shape != first.shape and not is_placeholder:
             raise _mismatch(
                 f"its shards add up to {list(first.shape)}; {parameter.name} is "
                 f"{list(parameter.shape)}",
@@ -189,10 +193,8 @@ class _Assembly:
             layout = self._layout_for(replace(spec, tensor_shape=shape), shard, rank) or spec.layout
         elif self.whole:
             layout = Layout.replicated(len(shard), len(stage.ranks))
-        elif names.is_accumulator(name):
-            layout = spec.layout.without_optimizer_shards()
         else:
-            layout = spec.layout
+            layout = saved_layout(name, spec)
         return self._fit(name, stage, groups, layout, shape)
 
     @staticmethod

@@ -80,6 +80,8 @@ class Tensor:
     """False where the shape is only a shard's times the cuts."""
     content: bytes | None = None
     """The value of a counter that no weight file stores."""
+    stored_as: str | None = None
+    """Its name in the files, if it has been given another."""
 
     @property
     def nbytes(self) -> int:

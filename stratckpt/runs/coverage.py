@@ -51,3 +51,10 @@ def missing_shards(checkpoint: Checkpoint, tensors: Sequence[str], ranks: set[in
         hint="copy those ranks' files here, or pick another --step",
         fault=Fault.MISSING_SHARDS,
     )
+
+
+def require_seen(checkpoint: Checkpoint, needed: Sequence[str]) -> None:
+    """Raise if any of its `unseen` tensors is needed."""
+    if needed:
+        ranks = {rank for name in needed for rank in checkpoint.unseen[name]}
+        raise missing_shards(checkpoint, needed, ranks).error()

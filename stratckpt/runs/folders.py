@@ -117,7 +117,9 @@ def saves_in(folder: Path, wanted: int | str | None = None) -> list[Save]:
     saves = [Save(step, restart, dict(found)) for (step, restart), found in grouped.items()]
     saves.sort(key=lambda save: (save.step or (-1, -1), save.restart), reverse=True)
     if not saves:
-        raise StratckptError("no .ckpt or .safetensors files in its rank folders", where=folder)
+        message = "no .ckpt or .safetensors files in its rank folders"
+        hint = "check that the job saved a checkpoint here"
+        raise Problem(message, folder, hint=hint, fault=Fault.MISSING_SHARDS).error()
     if wanted is None:
         return saves
     chosen = [save for save in saves if is_step(save.step, wanted)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stratckpt.core.fused import Regrouping
-from stratckpt.errors import StratckptError
+from stratckpt.errors import StratckptError, warn
 from stratckpt.model import names
 from stratckpt.runs.checkpoint import Checkpoint, Tensor
 from stratckpt.text import some
@@ -43,8 +43,7 @@ class Fusion:
                 )
             ratios[glob] = tuple(map(int, ratio.split(":")))
         for glob in ratios:
-            if not any(names.matches(name, [glob]) for name in source.names):
-                raise StratckptError(f"--fused {glob!r} matches no tensor", where=source.path)
+            names.require_match(glob, source.names, "--fused")
         return cls(source, ratios, fixed)
 
     def regrouping(self, tensor: Tensor, groups: int) -> Regrouping | None:
@@ -76,22 +75,27 @@ class Fusion:
             return None
         return _regrouping(tensor, ratios.pop(), before, groups)
 
-    def require_declared(self) -> None:
+    def settle_doubts(self, *, only_warn: bool = False) -> None:
         """Raise if the user has not said how the tensors that look fused are ordered."""
         if not self.undeclared:
             return
         own = (names.parameter_of(name, self.source.names) or name for name in self.undeclared)
         before, after = next(iter(self.undeclared.values()))
-        raise StratckptError(
+        doubt = (
             f"the model-parallel degree changes from {before} to {after}, and "
-            f"{some(sorted(set(map(names.pattern_of, own))))} may be fused",
-            where=self.source.path,
-            hint=WHICH_MODELS,
+            f"{some(sorted(set(map(names.pattern_of, own))))} may be fused"
+        )
+        if not only_warn:
+            raise StratckptError(doubt, where=self.source.path, hint=WHICH_MODELS)
+        warn(
+            f"{doubt}. They keep their order here; `stratckpt reshard` can reorder. {WHICH_MODELS}"
         )
 
 
 def groups_of(checkpoint: Checkpoint, tensor: Tensor) -> int:
     """How many ways the model cuts a tensor's rows, whatever the optimizer or the save did."""
+    if not tensor.shape:
+        return 1
     listed = checkpoint.strategy.parameters if checkpoint.strategy else {}
     specs = listed.get(tensor.name) or listed.get(names.parameter_of(tensor.name, listed) or "")
     if specs:

@@ -1,12 +1,14 @@
 """Recognising a RUN argument, and reading its headers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import Fault, Problem
+from stratckpt.formats.documents import STANDARD_STREAM
 from stratckpt.formats.kinds import kind_of_file
-from stratckpt.formats.strategies import STRATEGY_FOLDER, files_in, load_strategy
+from stratckpt.formats.strategies import STRATEGY_FOLDER, files_in, load_strategy, strategy_paths
 from stratckpt.model import names
 from stratckpt.options import Reading
 from stratckpt.runs import checkpoint2, parts
@@ -15,7 +17,7 @@ from stratckpt.runs.checkpoint import Checkpoint, Step
 from stratckpt.runs.counters import whole_number
 from stratckpt.runs.coverage import coverage_problem
 from stratckpt.runs.folders import Save, is_step, rank_folders, saves_in, weights_folder
-from stratckpt.runs.unfinished import unfinished_problem
+from stratckpt.runs.unfinished import unfinished_problem, unwritten_files
 from stratckpt.text import counted, numbered, some
 from stratckpt.weights.files import SUFFIXES, WeightIndexer
 
@@ -39,14 +41,24 @@ def has_weights(path: Path) -> bool:
     )
 
 
-def open_run(path: Path, reading: Reading, *, in_part: bool = False) -> Checkpoint:
-    """Raises for all that is wrong with the headers, and warns of what can be lived with.
+def is_strategy_alone(path: Path) -> bool:
+    if path.is_dir():
+        return not has_weights(path) and bool(strategy_paths(path)) and not unwritten_files(path)
+    return path == STANDARD_STREAM or not kind_of_file(path).holds_weights
 
-    `in_part` lets a machine see only some ranks' files. The caller checks that they are enough.
-    """
+
+def open_run(path: Path, reading: Reading, *, in_part: bool = False) -> Checkpoint:
+    """`in_part` lets a machine see only some ranks' files. The caller checks that they do."""
     checkpoint = inspect_run(path, reading, in_part=in_part)
     if in_part:
         _require_step(checkpoint, reading)
+    require_usable(checkpoint, reading, in_part=in_part)
+    return checkpoint
+
+
+def require_usable(checkpoint: Checkpoint, reading: Reading, *, in_part: bool) -> None:
+    """Raises for all that is wrong with the headers, and warns of what can be lived with."""
+    if in_part:
         checkpoint.problems = [p for p in checkpoint.problems if p.item or p.fault not in _GAPS]
     absent = [p for p in checkpoint.problems if p.fault is Fault.MISSING_PARAMETER]
     for problem in checkpoint.problems:
@@ -58,10 +70,9 @@ def open_run(path: Path, reading: Reading, *, in_part: bool = False) -> Checkpoi
         raise StratckptError(
             f"the strategy lists {counted(len(absent), 'parameter')} that no weight file has: "
             f"{some([problem.item for problem in absent])}",
-            where=path,
+            where=checkpoint.path,
             hint=absent[0].hint,
         )
-    return checkpoint
 
 
 def inspect_run(path: Path, reading: Reading, *, in_part: bool = False) -> Checkpoint:
@@ -129,23 +140,20 @@ def _open_rank_folders(path: Path, folder: Path, reading: Reading) -> Checkpoint
     saves = saves_in(folder, reading.step)
     ranks = rank_folders(folder)
     if strategy is None and max(ranks) > 0 and not reading.whole:
-        raise StratckptError(
+        raise Problem(
             f"there are {counted(len(ranks), 'rank folder')}, but no strategy for them",
-            where=path,
+            path,
             hint="give --strategy; or --whole, if every rank holds whole tensors",
-        )
+            fault=Fault.NO_STRATEGY,
+        ).error()
 
     indexer = WeightIndexer()
 
     def open_save(save: Save) -> Checkpoint:
         files = {rank: indexer(file) for rank, file in save.files().items()}
         checkpoint = assemble(path, strategy, files, whole=reading.whole)
-        checkpoint.step, checkpoint.restart, checkpoint.prefix = (
-            save.step,
-            save.restart,
-            save.prefix,
-        )
-        return _settle(checkpoint, reading)
+        named = replace(checkpoint, step=save.step, restart=save.restart, prefix=save.prefix)
+        return _settle(named, reading)
 
     latest = open_save(saves[0])
     if not _lacks_shards(latest):

@@ -1,5 +1,6 @@
 """A job as `show`, `diff` and derived targets see it: a strategy, with the sizes that are known."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from stratckpt.errors import warn
 from stratckpt.findings import Fault
 from stratckpt.formats.strategies import load_strategy
 from stratckpt.model import names
-from stratckpt.model.spec import LayoutSpec
+from stratckpt.model.spec import LayoutSpec, saved_layout
 from stratckpt.model.strategy import Stage, Strategy
 from stratckpt.options import Reading
 from stratckpt.runs.checkpoint import Checkpoint
@@ -31,6 +32,8 @@ class Outline:
 
     @classmethod
     def read(cls, path: Path, reading: Reading | None = None) -> "Outline":
+        if path == Path(os.devnull):  # How git names the other side of a new file.
+            return cls(Strategy(path, {}))
         if not has_weights(path):
             return cls(load_strategy(path).require_sound())
         checkpoint = inspect_run(path, reading or Reading())
@@ -44,12 +47,10 @@ class Outline:
 
         def with_shape(name: str, spec: LayoutSpec) -> LayoutSpec:
             tensor = tensors.get(name) or tensors.get(names.parameter_of(name, tensors) or name)
+            if tensor is None:
+                return spec
             try:
-                return (
-                    replace(spec.fitted(tensor.shape), tensor_shape=tensor.shape)
-                    if tensor
-                    else spec
-                )
+                return replace(spec.fitted(tensor.shape), tensor_shape=tensor.shape)
             except LayoutError:
                 return spec
 
@@ -75,10 +76,6 @@ class Outline:
         """Whether a listed tensor takes room: saves may omit accumulators and optimizer state."""
         return self.checkpoint is None or name in self.checkpoint.tensors
 
-    def shard_layout(self, name: str, spec: LayoutSpec) -> Layout:
-        """The layout that a tensor is saved in."""
-        return spec.layout.without_optimizer_shards() if names.is_accumulator(name) else spec.layout
-
     def rank_bytes(self, stage: Stage) -> int | None:
         """What the fullest rank of a stage holds, if every shape is known."""
         total = 0
@@ -87,7 +84,7 @@ class Outline:
                 continue
             if spec.shape is None:
                 return None
-            layout, size = self.shard_layout(name, spec), self.nbytes(name, spec.shape)
+            layout, size = saved_layout(name, spec), self.nbytes(name, spec.shape)
             if rows := layout.row_blocks:
                 size = size * max(rows) * len(rows) // sum(rows)
             total += size // layout.shards

@@ -48,6 +48,7 @@ class Reader:
         self.band_bytes = band_bytes
         self.band = Buffer(band_bytes)
         self.scratch = Buffer(band_bytes)
+        self.other_band = Buffer(band_bytes)
         self._descriptors: dict[WeightFile, int] = {}
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         share = _MAX_DESCRIPTORS if limit < 0 else (limit - _SPARE_DESCRIPTORS) // threads
@@ -72,7 +73,7 @@ class Reader:
         into: Buffer | None = None,
     ) -> Raw:
         """A region of at most one band, from whichever shards hold it."""
-        size = tensor.dtype.size
+        size, name = tensor.dtype.size, tensor.stored_as or tensor.name
         result = (into or self.band).array(box, size)
         if tensor.content is not None:
             whole = np.frombuffer(tensor.content, result.dtype).reshape(tensor.shape)
@@ -84,7 +85,7 @@ class Reader:
             if piece.contiguous_in(shard) == piece == piece.contiguous_in(box):
                 start = piece.offset_in(box) * size
                 place = bytes_of(result)[start : start + piece.size * size]
-                self.read_stored(copy.file, tensor.name, piece.offset_in(shard) * size, place)
+                self.read_stored(copy.file, name, piece.offset_in(shard) * size, place)
                 continue
             # A column cut: one large read and a strided copy beat a read per row.
             for stretch in piece.contiguous_in(shard).bands(self.band_limit(tensor)):
@@ -92,7 +93,7 @@ class Reader:
                     run = part.contiguous_in(stretch)
                     rows = self.scratch.array(run, size)
                     start = run.offset_in(shard) * size
-                    self.read_stored(copy.file, tensor.name, start, bytes_of(rows))
+                    self.read_stored(copy.file, name, start, bytes_of(rows))
                     result[part.slices_in(box)] = rows[part.slices_in(run)]
         return result
 

@@ -10,11 +10,12 @@ from stratckpt.core.box import Box, Shape
 from stratckpt.core.layout import Layout
 from stratckpt.findings import Fault, Problem
 from stratckpt.model import names
+from stratckpt.progress import Progress
 from stratckpt.runs.assembly import WRONG_STRATEGY
 from stratckpt.runs.checkpoint import Checkpoint, Copy, Placement, Tensor
 from stratckpt.runs.counters import COUNTERS
-from stratckpt.runs.reader import Reader, bytes_of
-from stratckpt.runs.workers import Progress, Workers
+from stratckpt.runs.reader import Reader
+from stratckpt.runs.workers import Workers
 from stratckpt.text import counted, numbered
 from stratckpt.weights import crc
 from stratckpt.weights.index import WeightFile
@@ -158,9 +159,8 @@ class Inspection:
                     sides = [next(side.stored_pieces(band))[1] for side in (first, other)]
                 except LookupError:
                     continue  # Another machine has it.
-                if bytes(bytes_of(reader.read(first, band))) != bytes(
-                    bytes_of(reader.read(other, band))
-                ):
+                theirs = reader.read(other, band, into=reader.other_band)
+                if (reader.read(first, band) != theirs).any():
                     per_rank = names.is_per_rank(tensor.name)
                     return Problem(
                         f"pipeline stages share it, yet it differs between rank {sides[0].rank} "
@@ -249,7 +249,7 @@ def _is_constant(reader: Reader, tensor: Tensor, copy: Copy, *, every_byte: bool
     # The sample goes first, since it nearly always settles the matter.
     return all(
         _read(reader, tensor, copy, start, length) == element * (length // size)
-        for thorough in {False: (False,), True: (False, True)}[every_byte]
+        for thorough in sorted({False, every_byte})
         for start, length in _windows(tensor, copy, thorough, reader)
     )
 

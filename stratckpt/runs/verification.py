@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable
 from stratckpt.errors import warn
 from stratckpt.findings import Fault, Problem
 from stratckpt.options import Reading
+from stratckpt.progress import Progress
 from stratckpt.runs.checkpoint import Checkpoint
 from stratckpt.runs.reader import Reader
 from stratckpt.runs.replicas import Inspection
-from stratckpt.runs.workers import Progress, Workers
+from stratckpt.runs.workers import Workers
 from stratckpt.text import some
 from stratckpt.weights.index import WeightFile
 

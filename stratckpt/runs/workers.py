@@ -21,14 +21,6 @@ _MAX_BAND = 4 << 20
 _MAX_THREADS = 64
 
 
-class Progress:
-    """Told about long work. This one ignores it."""
-
-    def start(self, activity: str, total_bytes: int) -> None: ...
-
-    def advance(self, nbytes: int) -> None: ...
-
-
 @dataclass(frozen=True)
 class Workers:
     threads: int

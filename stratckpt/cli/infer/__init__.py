@@ -2,10 +2,11 @@
 
 import typer
 
-from stratckpt.cli.infer import commands
+from stratckpt.cli.infer import commands, degrees
 
-app = typer.Typer(help="Work out layouts, halos and redistribution.", no_args_is_help=True)
+app = typer.Typer(help="Work out degrees, layouts, halos and redistribution.", no_args_is_help=True)
 for _command in (
+    degrees.degrees,
     commands.op,
     commands.redistribute,
     commands.graph,

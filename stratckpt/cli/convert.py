@@ -1,0 +1,63 @@
+"""`stratckpt convert`."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stratckpt.cli import options
+from stratckpt.cli.options import Format, Resources, option, with_groups
+
+
+class Encoding(str, Enum):
+    JSON = "json"
+    PROTOBUF = "protobuf"
+    CKPT = "ckpt"
+    SAFETENSORS = "safetensors"
+
+
+Output = Annotated[
+    Path, typer.Option("--output", "-o", help="Its suffix picks the encoding. - is a pipe.")
+]
+As = Annotated[Encoding | None, option("--as", "The encoding, for a folder or a pipe.")]
+
+
+@with_groups(resources=options.resource_options)
+def convert(
+    source: Annotated[
+        Path, typer.Argument(metavar="IN", help="A file, a folder, or - for a pipe.")
+    ],
+    output: Output,
+    resources: Resources,
+    form: As = None,
+    shapes_from: Annotated[
+        Path | None,
+        option("--shapes-from", "Where JSON's tensor shapes come from.", metavar="RUN|STRATEGY"),
+    ] = None,
+    pretty: options.Pretty = False,
+    no_verify: options.NoVerify = False,
+    force: options.Force = False,
+    output_format: options.FormatOption = Format.TEXT,
+) -> None:
+    """Change a file's encoding: JSON and protobuf, or .ckpt and .safetensors.
+
+    `stratckpt convert ckpt_strategy_rank_0.ckpt -o strategy.json --shapes-from output`
+    """
+    from stratckpt import api
+    from stratckpt.report.progress import progress_bar
+    from stratckpt.report.written import print_written
+
+    with progress_bar() as progress:
+        written = api.convert(
+            source,
+            output,
+            form=form.value if form else None,
+            shapes_from=shapes_from,
+            pretty=pretty,
+            verify=not no_verify,
+            force=force,
+            progress=progress,
+            **resources,
+        )
+    print_written(written, as_json=output_format is Format.JSON)

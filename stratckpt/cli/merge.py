@@ -1,0 +1,56 @@
+"""`stratckpt merge`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from stratckpt.cli import options
+from stratckpt.cli.convert import As, Output
+from stratckpt.cli.options import Format, Resources, option, with_groups
+from stratckpt.options import Reading
+
+
+@with_groups(reading=options.reading_options, resources=options.resource_options)
+def merge(
+    sources: Annotated[
+        list[Path], typer.Argument(metavar="STRATEGY...", help="Files, folders of them, or a run.")
+    ],
+    output: Output,
+    reading: Reading,
+    resources: Resources,
+    weights: Annotated[bool, option("--weights", "Merge a run's shards instead.")] = False,
+    form: As = None,
+    pretty: options.Pretty = False,
+    force: options.Force = False,
+    output_format: options.FormatOption = Format.TEXT,
+) -> None:
+    """Join the pipeline stages' strategies, or a run's shards, into one file.
+
+    `stratckpt merge output/strategy -o merged.ckpt`
+
+    `stratckpt merge --weights output --no-optimizer -o model.safetensors`
+    """
+    from stratckpt import api
+    from stratckpt.report.progress import progress_bar
+    from stratckpt.report.written import print_written
+
+    asked: Any = form and form.value  # Each function refuses the other's two.
+    if not weights:
+        if reading != Reading():
+            raise typer.BadParameter("the options for reading a run go with --weights")
+        written = api.merge(sources, output, form=asked, pretty=pretty, force=force)
+    elif len(sources) > 1:
+        raise typer.BadParameter(f"--weights takes one run, not {len(sources)}")
+    else:
+        with progress_bar() as progress:
+            written = api.merge_weights(
+                sources[0],
+                output,
+                form=asked,
+                reading=reading,
+                force=force,
+                progress=progress,
+                **resources,
+            )
+    print_written(written, as_json=output_format is Format.JSON)

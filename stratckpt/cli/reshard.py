@@ -1,0 +1,163 @@
+"""`stratckpt reshard`."""
+
+import re
+from dataclasses import replace
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stratckpt.cli import options
+from stratckpt.cli.options import RESOURCES, TARGET, Format, Resources, option, with_groups
+from stratckpt.core.limits import MAX_DEVICES
+from stratckpt.errors import StratckptError
+from stratckpt.options import Degrees, Reading
+
+_OUTPUT = "Writing"
+
+
+class Form(str, Enum):
+    CKPT = "ckpt"
+    SAFETENSORS = "safetensors"
+    UNIFIED = "unified"
+    CHECKPOINT2 = "checkpoint2"
+
+
+def target_options(
+    to: Annotated[
+        Path | None, option("--to", "The new job's strategy.", TARGET, "STRATEGY")
+    ] = None,
+    dp: Annotated[int | None, option("--dp", "Data-parallel degree.", TARGET, "N")] = None,
+    mp: Annotated[int | None, option("--mp", "Model-parallel degree.", TARGET, "N")] = None,
+    pp: Annotated[int | None, option("--pp", "Pipeline stages.", TARGET, "N")] = None,
+    stage_layers: Annotated[
+        str | None, option("--stage-layers", "Layers per stage, as in 3,4,4,5.", TARGET, "LIST")
+    ] = None,
+    opt_shard: options.OptShard = None,
+    opt_exclude: options.OptExclude = None,
+    opt_threshold: options.OptThreshold = None,
+    like: options.Like = None,
+) -> Path | Degrees | None:
+    if stage_layers is not None and not re.fullmatch(r" *\d{1,9} *(, *\d{1,9} *)*", stage_layers):
+        raise typer.BadParameter("expected counts, as in 3,4,4,5", param_hint="--stage-layers")
+    layers = tuple(map(int, stage_layers.split(","))) if stage_layers else ()
+    degrees = options.optimizer_options(opt_shard, opt_exclude, opt_threshold, like)
+    degrees = replace(degrees, dp=dp, mp=mp, pp=pp, stage_layers=layers)
+    if degrees == Degrees():
+        return to
+    if to is not None:
+        raise typer.BadParameter("give it or degrees such as --mp, not both", param_hint="--to")
+    return degrees
+
+
+def counter_options(
+    global_batch_size: Annotated[
+        int | None,
+        option("--global-batch-size", "The saved job's, if it is not saved.", _OUTPUT, "N"),
+    ] = None,
+    counter: Annotated[
+        list[str] | None,
+        option("--counter", "Another counter that the source lacks.", _OUTPUT, "NAME=VALUE"),
+    ] = None,
+) -> dict[str, float]:
+    try:
+        given = {name: float(value) for name, value in (text.split("=") for text in counter or ())}
+    except ValueError:
+        raise typer.BadParameter("expected NAME=NUMBER", param_hint="--counter") from None
+    return given if global_batch_size is None else {**given, "global_batch_size": global_batch_size}
+
+
+@with_groups(
+    target=target_options,
+    reading=options.reading_options,
+    counters=counter_options,
+    resources=options.resource_options,
+)
+def reshard(
+    source: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or a strategy alone.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A folder; for a strategy, a file.")
+    ],
+    target: Path | Degrees | None,
+    reading: Reading,
+    counters: dict[str, float],
+    resources: Resources,
+    form: Annotated[Form | None, option("--as", "Default: as the source.", _OUTPUT)] = None,
+    keep_unlisted: Annotated[
+        bool, option("--keep-unlisted", "What the target omits goes to every rank.", _OUTPUT)
+    ] = False,
+    remove_redundancy: Annotated[
+        bool, option("--remove-redundancy", "In checkpoint2, store each shard once.", _OUTPUT)
+    ] = False,
+    ranks: Annotated[
+        str | None, option("--ranks", "Write only these, as in 0-7,16.", RESOURCES, "LIST")
+    ] = None,
+    scheduler: Annotated[
+        str | None, option("--scheduler", "Work on this Dask cluster.", RESOURCES, "ADDRESS")
+    ] = None,
+    dry_run: Annotated[bool, option("--dry-run", "Print the plan, and write nothing.")] = False,
+    force: options.Force = False,
+    output_format: options.FormatOption = Format.TEXT,
+) -> None:
+    """Rewrite a run's weights for other devices.
+
+    The target is a strategy (`--to`) or degrees; a degree that is left out stays as it is.
+    Given a strategy instead of a run, this writes the strategy that the degrees lead to.
+    After an interruption, the same command carries on.
+
+    `stratckpt reshard output --dp 4 --mp 2 --pp 3 -o resumed`
+    """
+    from stratckpt import api
+    from stratckpt.report.console import fields_of, print_json
+    from stratckpt.report.progress import progress_bar
+    from stratckpt.report.reshard import print_resharded
+    from stratckpt.report.written import print_written
+    from stratckpt.runs.opening import is_strategy_alone
+
+    if is_strategy_alone(source):
+        if not isinstance(target, Degrees) or form or ranks or dry_run:
+            raise StratckptError(
+                "this is a strategy without weights, from which only degrees derive another",
+                where=source,
+                hint="give the run; or degrees such as --mp 2, without --as, --ranks or --dry-run",
+            )
+        written = api.derive(source, output, target, force=force)
+        print_written(written, as_json=output_format is Format.JSON)
+        return
+    with progress_bar() as progress:
+        result = api.reshard(
+            source,
+            output,
+            target,
+            form=form.value if form else None,
+            reading=reading,
+            ranks=None if ranks is None else parse_ranks(ranks),
+            counters=counters,
+            keep_unlisted=keep_unlisted,
+            remove_redundancy=remove_redundancy,
+            dry_run=dry_run,
+            force=force,
+            scheduler=scheduler,
+            progress=progress,
+            **resources,
+        )
+    if output_format is Format.JSON:
+        print_json(fields_of(result, "bytes"))
+    else:
+        print_resharded(result)
+
+
+def parse_ranks(text: str) -> set[int]:
+    """
+    >>> sorted(parse_ranks("0-2, 8"))
+    [0, 1, 2, 8]
+    """
+    ranks: set[int] = set()
+    for word in text.split(","):
+        span = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", word.strip())
+        first, last = (int(span[1]), int(span[2] or span[1])) if span else (1, 0)
+        if not first <= last < MAX_DEVICES:
+            raise typer.BadParameter(f"{word!r} is not a rank or a range", param_hint="--ranks")
+        ranks.update(range(first, last + 1))
+    return ranks

@@ -1,0 +1,102 @@
+"""`stratckpt validate` and `stratckpt rules`."""
+
+from dataclasses import replace
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stratckpt.cli import options
+from stratckpt.cli.options import Resources, option, with_groups
+from stratckpt.options import Reading
+
+FOUND_ERRORS = 1
+
+
+class FindingFormat(str, Enum):
+    TEXT = "text"
+    JSON = "json"
+    GITHUB = "github"
+    JUNIT = "junit"
+
+
+class RuleFormat(str, Enum):
+    TEXT = "text"
+    JSON = "json"
+    MARKDOWN = "markdown"
+
+
+@with_groups(reading=options.header_options, resources=options.resource_options)
+def validate(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Files, folders and runs.")
+    ],
+    reading: Reading,
+    resources: Resources,
+    devices: Annotated[int | None, option("--devices", "The job's size.", metavar="N")] = None,
+    deep: Annotated[
+        bool, option("--deep", "Read all weights: checksums, replicas, NaN and infinity.")
+    ] = False,
+    strict: Annotated[bool, option("--strict", "Fail on warnings too.")] = False,
+    select: Annotated[
+        list[str] | None, option("--select", "Only these rules, as in LAY,RUN002.", metavar="CODES")
+    ] = None,
+    ignore: Annotated[list[str] | None, option("--ignore", "Not these.", metavar="CODES")] = None,
+    allow_missing: options.AllowMissing = False,
+    output_format: Annotated[
+        FindingFormat, typer.Option("--format", help="How to print the findings.")
+    ] = FindingFormat.TEXT,
+) -> None:
+    """Find what is wrong with strategies, group files and runs. Exits 1 on errors.
+
+    `stratckpt validate output --devices 64`
+    """
+    from stratckpt import api
+    from stratckpt.report import findings
+    from stratckpt.report.console import fields_of, print_json
+    from stratckpt.report.progress import progress_bar
+
+    with progress_bar() as progress:
+        result = api.validate(
+            paths,
+            devices=devices,
+            deep=deep,
+            strict=strict,
+            select=select or (),
+            ignore=ignore or (),
+            reading=replace(reading, allow_missing=allow_missing),
+            progress=progress,
+            **resources,
+        )
+    if output_format is FindingFormat.JSON:
+        print_json(fields_of(result, "ok"))
+    elif output_format is FindingFormat.GITHUB:
+        findings.print_github(result)
+    elif output_format is FindingFormat.JUNIT:
+        findings.print_junit(result)
+    else:
+        findings.print_text(result)
+    raise typer.Exit(0 if result.ok else FOUND_ERRORS)
+
+
+def rules(
+    code: Annotated[
+        str | None, typer.Argument(metavar="[CODE]", help="A code, the start of one, or a name.")
+    ] = None,
+    output_format: Annotated[
+        RuleFormat, typer.Option("--format", help="How to print them.")
+    ] = RuleFormat.TEXT,
+) -> None:
+    """List the rules of `validate`, or explain one."""
+    from stratckpt.report.console import print_json
+    from stratckpt.report.rules import markdown, print_rules
+    from stratckpt.validation.catalogue import rules_matching
+
+    chosen = rules_matching([code] if code else [])
+    if output_format is RuleFormat.JSON:
+        print_json({"rules": chosen})
+    elif output_format is RuleFormat.MARKDOWN:
+        print(markdown(chosen), end="")
+    else:
+        print_rules(chosen, explained=bool(code))

@@ -1,0 +1,1 @@
+"""`diff`: two jobs' strategies, or two runs' values."""

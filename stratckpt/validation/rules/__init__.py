@@ -1,0 +1,1 @@
+"""The rules. Their docstrings are what `stratckpt rules` and docs/rules.md say."""
