@@ -151,20 +151,18 @@ class Family(ABC):
 
     def _check_strategy(self) -> None:
         check_arity(self.call.op, self.strategy, self.inputs)
-        for index, (name, shape, cuts) in enumerate(
-            zip(self.inputs, self.shapes, self.strategy, strict=True)
-        ):
+        for name, shape, cuts in zip(self.inputs, self.shapes, self.strategy, strict=True):
             if len(cuts) != len(shape):
                 raise Refused(
                     "strategy-shape",
                     f"{name} has {counted(len(shape), 'dim')}, but its strategy is {list(cuts)}",
                 )
-            check_divisible(name, shape, cuts, () if index else self.row_blocks())
+            check_divisible(name, shape, cuts)
         if self.call.out_strategy is not None and not self.takes_out_strategy:
             raise Refused("out-strategy", f"{self.call.op} takes no output strategy")
 
     def row_blocks(self) -> tuple[int, ...]:
-        """The first input's manual split, whose rows need not divide evenly."""
+        """The first input's manual split. The cut must still divide its total."""
         return ()
 
 

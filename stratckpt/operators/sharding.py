@@ -23,7 +23,7 @@ class Tensor:
     layout: Layout
 
     def __post_init__(self) -> None:
-        check_divisible(self.name, self.shape, self.layout.cuts, self.layout.row_blocks)
+        check_divisible(self.name, self.shape, self.layout.cuts)
 
     def box(self, local_rank: int) -> Box:
         return self.layout.box(self.shape, local_rank)
@@ -71,9 +71,9 @@ class Sharding:
         return self.call.cluster.group(tensor.layout.mesh, tensor.layout.replica_axes)
 
 
-def check_divisible(name: str, shape: Shape, cuts: Shape, row_blocks: Shape = ()) -> None:
+def check_divisible(name: str, shape: Shape, cuts: Shape) -> None:
     for dim, (length, parts) in enumerate(zip(shape, cuts, strict=True)):
-        if length % parts and not (dim == 0 and row_blocks):
+        if length % parts:
             raise Refused(
                 "indivisible",
                 f"dim {dim} of {name} has length {length}, which {parts} parts do not divide",

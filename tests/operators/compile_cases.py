@@ -37,9 +37,14 @@ def tuples(value):
 
 
 def compile_case(ms, case):
-    """Every input is a weight, so that the compiler reports a layout for each."""
+    """Every input is a weight, so that the compiler reports a layout for each.
+
+    The key "consumer" is the strategy of a second operator, to which the result is redistributed.
+    """
     primitive = getattr(ms.ops, case["op"], None) or getattr(ms.ops.auto_generate, case["op"])
     constants = case.get("extra", ())
+    if case["op"] == "Reshape" and "out_strategy" in case:  # It stands for the next operator's.
+        case["consumer"] = case.pop("out_strategy")
 
     class Network(ms.nn.Cell):
         def __init__(self):
@@ -48,10 +53,12 @@ def compile_case(ms, case):
             self.op.shard(case["strategy"], case.get("out_strategy"))
             for key, value in case.get("prim_attrs", {}).items():
                 self.op.add_prim_attr(key, value)
+            self.consumer = ms.ops.Tanh().shard(case["consumer"]) if "consumer" in case else None
             self.weights = ms.ParameterTuple(map(weight, range(len(case["shapes"]))))
 
         def construct(self):
-            return self.op(*self.weights, *constants)
+            result = self.op(*self.weights, *constants)
+            return result if self.consumer is None else self.consumer(result)
 
     def weight(index):
         indices = index in case.get("int_inputs", ())

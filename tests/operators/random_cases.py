@@ -1,7 +1,7 @@
 """Random operator cases of every family. Most are valid, and the rest are near misses."""
 
 from itertools import permutations
-from math import prod
+from math import gcd, prod
 from random import Random
 
 from stratckpt.operators.family import FAMILIES
@@ -130,7 +130,11 @@ class Cases:
         elements = prod(length for length, _ in dims)
         rows = self.pick(*(n for n in range(1, 65) if elements % n == 0))
         result = [rows, self.pick(-1, elements // rows)]
-        return {"op": "Reshape", "extra": [result], **_tensors(dims)}
+        case = {"op": "Reshape", "extra": [result], **_tensors(dims)}
+        if self.chance(0.6):
+            lengths = (rows, elements // rows)
+            case["out_strategy"] = [list(map(gcd, lengths, self.cuts(2)))]
+        return case
 
     def gather(self):
         mode = self.pick("plain", "batch_dims", "table", "table", "both", "both", "manual")
@@ -151,6 +155,7 @@ class Cases:
         shapes = [self.shape(table), self.shape(indices)]
         if mode == "manual":
             rows = [self.random.randint(4, 9) for _ in range(table[0])]
+            rows[0] += -sum(rows) % len(rows) if self.chance(0.8) else 0
             case["prim_attrs"], shapes[0][0] = {"manual_split": rows}, sum(rows)
         elif mode == "batch_dims":
             for both, first in ((shapes, 2 * indices[0]), ([table, indices], indices[0])):

@@ -14,14 +14,20 @@ import pytest
 
 from stratckpt.operators import CaseError, Refused
 from stratckpt.operators.cases.operator import read_operator_case
+from stratckpt.operators.cluster import Cluster
 from stratckpt.operators.dumps.parser import integers, parse_dump
 from stratckpt.operators.family import FAMILIES
 from stratckpt.operators.infer import infer, operator_graph
+from stratckpt.operators.names import Naming
+from stratckpt.operators.redistribution.nodes import redistribution_graph
+from stratckpt.operators.redistribution.plan import redistribute
 from tests.operators.random_cases import Cases, ops_of
+from tests.operators.support import call_of
 from tests.support import ORACLE
 
 pytestmark = pytest.mark.oracle
 
+SEED = os.environ.get("STRATCKPT_ORACLE_SEED", "0")
 PLUMBING = {"Load", "Depend", "UpdateState", "MakeTuple", "TupleGetItem", "DType", "DtypeToEnum"}
 EXCHANGE_LISTS = ("send_rank_ids", "send_lens", "recv_rank_ids", "recv_lens")
 NOT_COMPILED = {"Gelu", "FastGelu", "TensorAdd", "OnesLike", "ZerosLike"}
@@ -29,7 +35,7 @@ NOT_COMPILED = {"Gelu", "FastGelu", "TensorAdd", "OnesLike", "ZerosLike"}
 
 
 def draw_cases(devices, rank):
-    cases = Cases(os.environ.get("STRATCKPT_ORACLE_SEED", "0"), devices)
+    cases = Cases(SEED, devices)
     unary, binary = (sorted(set(ops_of(op)) - NOT_COMPILED) for op in ("ReLU", "Add"))
     draws = [
         *[("matmul", {})] * 4,
@@ -59,7 +65,9 @@ def inferred(case):
         for tensor, cut in zip(sharding.inputs, sharding.input_slices, strict=True)
         for saved in [tensor.layout.squeezed()]
     ]
-    return layouts, _comparable(case, map(_inferred_node, graph.nodes))
+    if case["op"] == "Reshape":
+        return layouts, _inferred_reach(graph)
+    return layouts, _described(map(_inferred_node, graph.nodes))
 
 
 def compiled(case, folder, number):
@@ -67,18 +75,42 @@ def compiled(case, folder, number):
     if "refused" in outcome:
         return "refused"
     [graph] = parse_dump((folder / f"{number}.ir").read_text()).subgraphs
-    return outcome["inputs"], _comparable(case, map(_compiled_node, graph.nodes.values()))
+    if case["op"] == "Reshape" or "consumer" in case:
+        return outcome["inputs"], _compiled_reach(graph.nodes.values(), case["devices"])
+    return outcome["inputs"], _described(map(_compiled_node, graph.nodes.values()))
 
 
-def _comparable(case, nodes):
-    if case["op"] == "Reshape":  # An optimisation that is not modelled rewrites the rest.
-        return sorted(figures for op, _, figures in nodes if op == "AllGather")
+def _described(nodes):
     # Node numbers carry over from a refused case to the next one.
     return sorted(
         (op, re.sub(r"-op\d+", "", name), figures)
         for op, name, figures in nodes
         if op not in PLUMBING
     )
+
+
+def _reach(nodes, members):
+    """The rank distances that each kind of collective spans, when all its steps are combined.
+
+    An optimisation that is not modelled reorders and merges a redistribution's steps.
+    """
+    reach = {"AllGather": [0], "AlltoAll": [0]}
+    for node in nodes:
+        if node.op in reach:
+            ranks = members(node)
+            reach[node.op] = sorted(x + rank - ranks[0] for x in reach[node.op] for rank in ranks)
+    return reach
+
+
+def _inferred_reach(graph):
+    return _reach(graph.nodes, lambda node: node.attrs["group_rank_ids"])
+
+
+def _compiled_reach(nodes, devices):
+    def members(node):
+        return integers(node.primitive_attrs["group_ranks"].replace("-", " ")) or range(devices)
+
+    return _reach(nodes, members)
 
 
 def _inferred_node(node):
@@ -111,20 +143,43 @@ def _compiled_node(node):
     return node.op, node.instance_name, figures
 
 
-@pytest.mark.parametrize(("devices", "rank"), [(4, 0), (8, 5), (16, 15), (24, 10)])
-def test_random_cases_agree_with_the_compiler(devices, rank, tmp_path):
-    cases = draw_cases(devices, rank)
-    (tmp_path / "cases.json").write_text(json.dumps(cases))
+def compile_all(cases, devices, rank, folder):
+    (folder / "cases.json").write_text(json.dumps(cases))
     script = Path(__file__).with_name("compile_cases.py")
-    command = [ORACLE, script, str(devices), str(rank), tmp_path]
-    subprocess.run(command, cwd=tmp_path, check=True, timeout=900)
+    command = [ORACLE, script, str(devices), str(rank), folder]
+    subprocess.run(command, cwd=folder, check=True, timeout=900)
 
+
+@pytest.mark.parametrize(("devices", "rank"), [(4, 0), (8, 5), (16, 15), (24, 10)])
+def test_operators(devices, rank, tmp_path):
+    cases = draw_cases(devices, rank)
+    compile_all(cases, devices, rank, tmp_path)
     compared = [
         (case, ours, compiled(case, tmp_path, number))
         for number, case in enumerate(cases)
         if (ours := inferred(case))
     ]
     assert [(case, ours, theirs) for case, ours, theirs in compared if ours != theirs] == []
+    refused = sum(ours == "refused" for _, ours, _ in compared)
+    print(f"compared {len(compared)} of {len(cases)} cases; both refused {refused}")
     accepted = {FAMILIES[case["op"]] for case, ours, _ in compared if ours != "refused"}
     # Cast has no layout of its own in semi-automatic mode.
     assert set(FAMILIES.values()) - accepted == {FAMILIES["Cast"]}
+
+
+@pytest.mark.parametrize(("devices", "rank"), [(16, 6), (24, 17)])
+def test_redistribution(devices, rank, tmp_path):
+    source, cases, expected = Cases(SEED, devices), [], []
+    for number in range(60):
+        ndim, alltoall = source.pick(1, 2, 3), bool(number % 2)
+        case = {"op": "ReLU", "shapes": [[devices] * ndim], "devices": devices, "rank": rank}
+        case["context"] = {"enable_alltoall": alltoall}
+        before, after = ([source.cuts(ndim)] for _ in range(2))
+        cases.append({**case, "strategy": before, "consumer": after})
+        [old], [new] = (infer(call_of({**case, "strategy": x})).inputs for x in (before, after))
+        plan = redistribute(old, new, alltoall=alltoall)
+        graph = redistribution_graph(plan, Cluster(devices, rank), Naming("", ""))
+        expected.append(_inferred_reach(graph))
+    compile_all(cases, devices, rank, tmp_path)
+    found = [compiled(case, tmp_path, n)[1] for n, case in enumerate(cases)]
+    assert [row for row in zip(cases, expected, found, strict=True) if row[1] != row[2]] == []

@@ -17,8 +17,6 @@ _FLAG_OF_KEY = {
     "strategy": "cut",
     "out_strategy": "out-cut",
     "attrs": "attr",
-    "dev_matrix": "from",
-    "tensor_map": "from",
     "input_shape": "input",
     "weight_shape": "weight",
     "pad_list": "pad",
@@ -182,12 +180,14 @@ def _attribute(text: str) -> tuple[str, Any]:
     """
     >>> [_attribute(x)[1] for x in ("keep_dims=True", "pad=1,0,1,0", "axis=-1", "pad_mode=same")]
     [True, [1, 0, 1, 0], -1, 'same']
+    >>> _attribute("shape=64,")
+    ('shape', [64])
     """
     key, equals, value = text.partition("=")
     if not equals:
         raise StratckptError(f"--attr is {text!r}; expected KEY=VALUE, such as transpose_b=true")
     spelling = value.lower().replace("(", "[").replace(",)", "]").replace(")", "]")
-    for candidate in (spelling, f"[{spelling}]"):
+    for candidate in (spelling, f"[{spelling.removesuffix(',')}]"):
         try:
             return key, json.loads(candidate)
         except (ValueError, RecursionError):

@@ -5,6 +5,7 @@ from typing import Any
 
 from stratckpt.formats.documents import check_schema
 from stratckpt.operators.cases.shapes import read_shape
+from stratckpt.operators.errors import CaseError
 from stratckpt.operators.lite.chain import ChainSplit, Link, split_chain
 from stratckpt.operators.lite.convolution import (
     MODE_DIMS,
@@ -35,6 +36,8 @@ def read_split_case(document: Any, where: object) -> Split:
             k: document[k] for k in ("stride", "pad_list", "group", "bias", "name") if k in document
         },
     )
+    if "strategy" in document and document.keys() & {"mode", "ratio"}:
+        raise CaseError("the case has a strategy, and also the mode or ratio that stand for one")
     strategy = document.get("strategy") or _strategy(document)
     return split_convolution(conv, strategy, document.get("dev_types", ["cpu", "gpu"]))
 

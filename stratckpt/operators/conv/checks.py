@@ -34,7 +34,7 @@ def checked_windows(windows: Windows, pad_mode: str, *, legacy: bool) -> Windows
         _check_overlapping(window) if window.overlaps else _check_disjoint(window)
     if any(window.overlaps for window in cut):
         return height, width
-    return _alone(height), _alone(width)
+    return _alone(windows[0]), _alone(windows[1])  # The node is not replaced, so keeps its pads.
 
 
 def _valid_mode(windows: Windows) -> Windows:

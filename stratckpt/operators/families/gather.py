@@ -49,10 +49,12 @@ class Gather(Family):
         return () if self._is_plain() else self.rows
 
     def rule(self) -> Rule:
+        if self.rows and self.axis:
+            raise Refused("manual-split", "a manual split needs axis 0")
         if self._is_plain():
             return self._as_asked(self._plain())
         if self.rows:
-            return self._manual()
+            return self._as_asked(self._manual())
         if prod(self.strategy[1]) > 1:
             return self._as_asked(self._both_cut())
         return self._table_cut()
@@ -130,7 +132,6 @@ class Gather(Family):
         self.require_ndim(1, bool(indices), "at least 1")
         lookups = self.shapes[1][-1] // indices[-1]
         requirements = {
-            "axis 0": self.axis == 0,
             f"rows that sum to the table's {self.shapes[0][0]}": sum(self.rows)
             == self.shapes[0][0],
             f"the table cut over all {self.devices} devices": prod(table) == self.devices,
@@ -140,7 +141,6 @@ class Gather(Family):
             ),
             f"at least {lookups} rows in each block": min(self.rows) >= lookups,
             "offsets of at least 0": min(self.offsets) >= 0,
-            "no output strategy": self.call.out_strategy is None,
         }
         if unmet := [text for text, met in requirements.items() if not met]:
             raise Refused("manual-split", f"a manual split needs {unmet[0]}")

@@ -29,6 +29,7 @@ class MatMul(Family):
         for index, shape in enumerate(self.shapes):
             self.require_ndim(index, len(shape) >= 2, "at least 2")
             self.require_ndim(index, len(shape) == 2 or call.op != "MatMul", "2")
+            self.require_ndim(index, len(shape) == 3 or call.op != "BatchMatMulExt", "3")
         self.transposes = [self.attrs.get(key, False) for key in MatMul.attributes]
         a, b = map(_swapped, self.shapes, self.transposes)
         if a[-1] != b[-2]:
@@ -87,7 +88,7 @@ class MatMul(Family):
                 pieces = graph.split(whole[0], len(group), graph.next_name("Split"))
                 graph.skip(len(group))
                 whole[0] = graph.concat([pieces], 1)
-        return [graph.add(self.call.op, whole, sharding.output_slices)]
+        return [graph.add("MatMul", whole, sharding.output_slices)]
 
     def _gathers_inputs(self) -> bool:
         """Plain matrices cut alike over all devices are gathered along k instead of reduced."""

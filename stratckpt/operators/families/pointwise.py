@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from stratckpt.operators.call import Call
-from stratckpt.operators.errors import Refused
+from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.family import Family, Names, Rule, down
 from stratckpt.operators.names import Naming
 from stratckpt.operators.sharding import Sharding
@@ -14,7 +14,7 @@ from stratckpt.operators.sharding import Sharding
 class Unary(Family):
     ops: ClassVar[Names] = (
         *("ReLU", "ReLU6", "GeLU", "Gelu", "FastGeLU", "FastGelu", "SiLU", "Elu", "SeLU", "Mish"),
-        *("Sigmoid", "HSigmoid", "HSwish", "Softplus", "Softsign", "Tanh", "Erf", "Erfc"),
+        *("Sigmoid", "HSigmoid", "Softplus", "Softsign", "Tanh", "Erf", "Erfc"),
         *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "LogicalNot", "OnesLike", "ZerosLike"),
         *("Square", "Sqrt", "Rsqrt", "Reciprocal", "Exp", "Expm1", "Log", "Log1p"),
         *("Sin", "Cos", "Tan", "Asin", "ACos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
@@ -54,7 +54,9 @@ class Softmax(Family):
     def rule(self) -> Rule:
         [cuts] = self.strategy
         self.require_ndim(0, bool(cuts), "at least 1")
-        for dim in self.dims(self.attrs.get("axis", -1), len(cuts)):
+        if not (normalised := self.dims(self.attrs.get("axis", -1), len(cuts))):
+            raise CaseError("axis is empty; expected at least one")
+        for dim in normalised:
             if cuts[dim] > 1:
                 raise Refused(
                     "softmax-axis",

@@ -11,6 +11,7 @@ from stratckpt.core.box import Shape
 from stratckpt.core.layout import UNCUT
 from stratckpt.operators.call import Call, spelled
 from stratckpt.operators.errors import CaseError, Refused
+from stratckpt.operators.families.pointwise import Unary
 from stratckpt.operators.family import Family, Rule, down
 from stratckpt.operators.graph import GraphBuilder, Value
 from stratckpt.operators.redistribution.nodes import add_moves
@@ -53,10 +54,8 @@ class Reshape(Family):
                     f"the output strategy is {spelled(wanted)}; "
                     f"expected one list of {len(self.result)} cuts",
                 )
-            attrs = {"shape": self.result}
-            consumer = Call("Reshape", (self.result,), wanted, self.call.cluster, attrs)
-            [output] = Family.shard(Reshape(consumer)).inputs
-            sharding = replace(sharding, outputs=(replace(output, name="y"),))
+            consumer = Unary(Call("ReLU", (self.result,), wanted, self.call.cluster))
+            sharding = replace(sharding, outputs=consumer.shard().outputs)
         note = (
             "Reshape takes its layouts from its neighbours: here the strategy stands for the "
             "producer's, and the output strategy, or else a whole tensor, for the consumer's. "

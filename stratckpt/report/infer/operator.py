@@ -71,7 +71,7 @@ def show(sharding: Sharding) -> None:
     show_table(
         ("input", "saved matrix", "saved map", "mirror group"),
         (
-            (x.name, saved.mesh.sizes, saved.spelled_map, ranges(sharding.mirror_group(x)))
+            (x.name, saved.mesh.sizes, saved.spelled_map, ranges(sharding.mirror_group(x), 4))
             for x in sharding.inputs
             for saved in [x.layout.squeezed()]
         ),
