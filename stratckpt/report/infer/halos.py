@@ -88,7 +88,7 @@ def _picture(halos: Halos, own: LocalConvolution) -> list[str]:
     def border(left: str, middle: str, right: str) -> str:
         return left + middle.join("─" * width for width in widths) + right
 
-    lines = []
+    lines: list[str] = []
     for cells in grid:
         lines.append(border(*"├┼┤") if lines else border(*"┌┬┐"))
         for texts in filter(any, zip(*cells, strict=True)):
