@@ -106,6 +106,12 @@ def test_reports_follow_their_schemas(line, code):
          "--devices 2", "indivisible"),
         ("op --op Conv2DBackpropInput --shape 1,1,4,4 --shape 1,1,1,1 --attr output_shape=1,1,4,4 "
          "--devices 4", "no-search"),
+        ("op --op MatMulExt --shape 4,2 --shape 2,2,2 --cut 2,1 --cut 1,1,1 --out-cut 1,2,1 "
+         "--devices 8", "out-strategy"),
+        ("op --op BatchMatMulExt --shape 2,2 --shape 2,2 --cut 1,1 --cut 1,1 --devices 1",
+         "input-dims"),
+        ("op --op Gather --shape 8,8 --shape 8 --attr axis=1 --attr manual_split=4,4 --cut 2,1 "
+         "--cut 1 --devices 8", "manual-split"),
         ("redistribute --shape 6 --from 4:0 --to 4:-1", "indivisible"),
         ("split --height 8 --conv 3 --ratio 1:1", "chain-length"),
         (f"split {LITE} --mode N --ratio 1:1", "short-dim"),

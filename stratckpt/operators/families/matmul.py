@@ -104,6 +104,8 @@ class MatMul(Family):
     def _scatters(self, cuts: Shape, contracted: int) -> bool:
         """Whether the output strategy asks for a ReduceScatter."""
         scattered = (*cuts[:-2], cuts[-2] * contracted, cuts[-1])
+        if self.call.out_strategy is not None and self.shapes[0][:-2] != self.result[:-2]:
+            raise Refused("out-strategy", "with an output strategy, x cannot broadcast its batch")
         if self.call.out_strategy in (None, (cuts,)):
             return False
         if self.call.out_strategy != (scattered,):
