@@ -2,9 +2,12 @@
 
 import json
 import os
+import shutil
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import jsonschema
 import pytest
 from typer.testing import CliRunner
 
@@ -12,6 +15,7 @@ from stratckpt.cli.app import app
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
+EXAMPLES = ROOT / "examples"
 SHARED = ROOT.parent / "shared"
 ORACLE = os.environ.get("STRATCKPT_ORACLE")
 """A Python interpreter that can import MindSpore and run its compiler."""
@@ -19,6 +23,14 @@ ORACLE = os.environ.get("STRATCKPT_ORACLE")
 needs_shared = pytest.mark.skipif(
     not SHARED.is_dir(), reason="no reference data beside the checkout"
 )
+PROGRAM = [sys.executable, "-m", "stratckpt"]
+RUNS = {
+    path.name: path
+    for folder in (SHARED / "runs", DATA / "runs", EXAMPLES)
+    for path in sorted(folder.glob("*/"))
+    if path.name != "cases" and path.is_dir()
+}
+"""What MindSpore saved, by folder name. The reference data has a few more than the project."""
 
 
 @dataclass
@@ -30,6 +42,11 @@ class Outcome:
     @property
     def json(self):
         return json.loads(self.out)
+
+    @property
+    def said(self):
+        """Both streams, without the line breaks of wrapping."""
+        return " ".join(f"{self.out} {self.err}".split())
 
 
 def cli(*args, code=0, stdin=None):
@@ -50,3 +67,29 @@ def assert_golden(name, text):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     assert text == path.read_text()
+
+
+def report(schema, *args, code=0):
+    """A command's JSON report, which must conform to its published schema."""
+    document = cli(*args, "--format", "json", code=code).json
+    published = json.loads((ROOT / "schemas" / f"{schema}-report.schema.json").read_text())
+    jsonschema.validate(document, published)
+    assert document.keys() == published["properties"].keys()
+    return document
+
+
+def fails(*args, saying):
+    """The command must exit 2 with a message that has all these phrases."""
+    outcome = cli(*args, code=2)
+    for phrase in [saying] if isinstance(saying, str) else saying:
+        assert phrase in outcome.said, outcome
+    return outcome
+
+
+def copy_of(name, folder):
+    """A run that a test may damage."""
+    return Path(shutil.copytree(RUNS[name], folder / name, copy_function=shutil.copyfile))
+
+
+def snapshot(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}

@@ -65,7 +65,9 @@ def _changes(
             for stage, item in after.items():
                 counterpart = before[min(before, key=lambda other: abs(other - stage))]
                 for kind, x, y in _differences(counterpart, item):
-                    yield Change(subject, name, kind, stage, x, y)
+                    # Whatever a strategy lists, accumulators have no optimizer shards.
+                    if kind != "optimizer" or not names.is_accumulator(name):
+                        yield Change(subject, name, kind, stage, x, y)
             continue
         for stage, item in (before or {}).items():
             yield Change(subject, name, "removed", stage, _spelled(item), None)

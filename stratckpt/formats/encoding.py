@@ -16,7 +16,7 @@ Encoding = Literal["json", "protobuf"]
 def encoding_for(output: Path, asked: str | None, for_a_pipe: Encoding) -> Encoding:
     """MindSpore reads a name that ends in .json as JSON, and any other as protobuf."""
     suffix = output.suffix.lower()
-    if asked in ("ckpt", "safetensors") or suffix == ".safetensors":
+    if asked not in (None, "json", "protobuf") or suffix == ".safetensors":
         raise StratckptError(
             f"a strategy or group file cannot become {asked or 'safetensors'} weights",
             where=output,

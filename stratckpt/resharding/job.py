@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 
 from stratckpt.derivation.derive import setting_of
 from stratckpt.errors import StratckptError
@@ -28,7 +29,7 @@ from stratckpt.runs.counters import COUNTERS, add_counters, read_counter
 from stratckpt.runs.coverage import require_seen
 from stratckpt.runs.verification import require_consistent
 from stratckpt.runs.workers import Workers
-from stratckpt.text import numbered
+from stratckpt.text import numbered, some
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ class Writing:
     """For `compat`: whether a unified folder keeps a tensor, or under what other name."""
     doubts_only_warn: bool = False
     """For `compat`, which has no way to say how fused rows are ordered."""
+
+    def __post_init__(self) -> None:
+        if self.form not in (None, *get_args(Form)):
+            raise StratckptError(f"form is {self.form!r}; expected {some(get_args(Form), 4)}")
+        if self.remove_redundancy and self.form != "checkpoint2":
+            raise StratckptError("--remove-redundancy goes with --as checkpoint2")
 
 
 def reshard(
@@ -134,8 +141,6 @@ def reshard(
 def _plan(
     source: Checkpoint, target: Strategy | None, form: Form, reading: Reading, writing: Writing
 ) -> tuple[Plan, Assignment | None]:
-    if writing.remove_redundancy and form != "checkpoint2":
-        raise StratckptError("--remove-redundancy goes with --as checkpoint2")
     targeting = Targeting(source, reading, keep_unlisted=writing.keep_unlisted)
     note_strings(source.strings, form)
     if form == "unified":

@@ -47,7 +47,8 @@ class Inspection:
 
         def check(reader: Reader, tensor: Tensor) -> Problem | None:
             problem = self._replicas(reader, tensor) or self._tied(reader, tensor)
-            progress.advance(tensor.nbytes * self.every_byte)
+            if self.every_byte:
+                progress.advance(tensor.nbytes)
             return problem
 
         return [*self.workers.run(check, tensors), *self._strings()]

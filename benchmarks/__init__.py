@@ -1,0 +1,1 @@
+"""Run from the repository's root, as `python -m benchmarks.speed`. See docs/performance.md."""
