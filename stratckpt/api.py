@@ -1,4 +1,7 @@
-"""What the commands do, as functions. Each keyword is the command-line option of that name."""
+"""What the commands do, as functions. Each keyword is the command-line option of that name.
+
+Each imports its own part of the package, so that a quick command starts quickly.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -6,18 +9,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
-from stratckpt import merging
-from stratckpt.comparison.strategies import compare_strategies
-from stratckpt.comparison.values import Tolerance, compare_values
-from stratckpt.conversion import Converter
-from stratckpt.derivation.derive import Deriver
-from stratckpt.description import summarise
 from stratckpt.errors import StratckptError, as_stratckpt_error
 from stratckpt.formats.strategies import load_strategy
 from stratckpt.model.strategy import Strategy
 from stratckpt.options import Degrees, Reading, StrPath
 from stratckpt.progress import Progress
-from stratckpt.resharding import job
 from stratckpt.results import (
     Candidate,
     Derivation,
@@ -33,7 +29,6 @@ from stratckpt.runs.checkpoint import Checkpoint
 from stratckpt.runs.opening import open_run
 from stratckpt.runs.outline import Outline
 from stratckpt.runs.workers import Workers
-from stratckpt.validation.validator import Validator
 
 _DEFAULTS = Reading()
 _UNCHANGED = Degrees()
@@ -63,6 +58,8 @@ def reshard(
 
     Without `to`, the layouts stay and only the `form` changes. `memory` is in bytes.
     """
+    from stratckpt.resharding import job
+
     if to is None and form is None:
         raise StratckptError(
             "there is no target", hint="give --to STRATEGY, degrees such as --mp 2, or --as"
@@ -90,6 +87,9 @@ def derive(
     force: bool = False,
 ) -> Written:
     """Write the strategy that the job of `source`, a strategy or a run, has under `degrees`."""
+    from stratckpt import merging
+    from stratckpt.derivation.derive import Deriver
+
     strategy, derivation = Deriver(Outline.read(Path(source)), degrees.like).derive(degrees)
     inputs = [Path(path) for path in (source, degrees.like) if path]
     written = merging.save_strategy(
@@ -107,6 +107,8 @@ def list_degrees(
     reading: Reading = _DEFAULTS,
 ) -> list[Candidate]:
     """Every setting for this many devices: those that fit come first, the leanest leading."""
+    from stratckpt.derivation.derive import Deriver
+
     deriver = Deriver(Outline.read(Path(source), reading), degrees.like)
     found = deriver.candidates(devices, degrees)
     return sorted(found, key=lambda one: (one.obstacle is not None, one.bytes_per_rank or 0))
@@ -127,6 +129,8 @@ def convert(
     progress: Progress = _SILENT,
 ) -> Written:
     """Write a strategy, group or weight file, or a folder of them, in its other encoding."""
+    from stratckpt.conversion import Converter
+
     shapes = None if shapes_from is None else Path(shapes_from)
     workers = Workers.within(memory, jobs)
     converter = Converter(form, shapes, pretty, verify, force, workers, progress)
@@ -143,6 +147,8 @@ def merge(
     force: bool = False,
 ) -> Written:
     """Write the strategies of all pipeline stages as one file."""
+    from stratckpt import merging
+
     return merging.merge_strategies(_paths(sources), Path(output), form, pretty=pretty, force=force)
 
 
@@ -159,6 +165,8 @@ def merge_weights(
     progress: Progress = _SILENT,
 ) -> Written:
     """Write a run's tensors, whole, to one file."""
+    from stratckpt import merging
+
     workers = Workers.within(memory, jobs)
     return merging.merge_weights(
         Path(run), Path(output), form, reading, workers, progress, force=force
@@ -174,6 +182,8 @@ def describe(
     reading: Reading = _DEFAULTS,
 ) -> Summary:
     """What `show` prints. With a glob or a rank, only the tensors meant, with their shards."""
+    from stratckpt.description import summarise
+
     return summarise(Outline.read(Path(source), reading), Path(source), param, rank)
 
 
@@ -192,6 +202,8 @@ def validate(
     progress: Progress = _SILENT,
 ) -> Validation:
     """Check files, folders and runs. A corrupt file is a finding, and a missing one an error."""
+    from stratckpt.validation.validator import Validator
+
     validator = Validator(devices, deep, reading, Workers.within(memory, jobs), progress)
     return validator.validate(_paths(paths), select, ignore, strict=strict)
 
@@ -206,6 +218,8 @@ def diff(
     reading_b: Reading = _DEFAULTS,
 ) -> StrategyDiff:
     """How two jobs' strategies differ in meaning, and whether `a`'s weights can serve `b`."""
+    from stratckpt.comparison.strategies import compare_strategies
+
     before, after = Outline.read(Path(a), reading_a), Outline.read(Path(b), reading_b)
     return compare_strategies(before, after, param)
 
@@ -225,6 +239,8 @@ def diff_values(
     progress: Progress = _SILENT,
 ) -> ValueDiff:
     """Compare two runs' tensors, however they are sharded. Without a tolerance, bit for bit."""
+    from stratckpt.comparison.values import Tolerance, compare_values
+
     tolerance, workers = Tolerance(atol, rtol), Workers.within(memory, jobs)
     return compare_values(
         (Path(a), reading_a), (Path(b), reading_b), param, tolerance, workers, progress
@@ -244,6 +260,8 @@ def _target(
         return None, None
     if not isinstance(to, Degrees):
         return load_strategy(Path(to)).require_whole(), None
+    from stratckpt.derivation.derive import Deriver
+
     outline = Outline.of(source)
     if source.unseen.keys() - outline.shapes.keys():
         raise StratckptError(

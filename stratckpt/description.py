@@ -7,7 +7,7 @@ from pathlib import Path
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
-from stratckpt.derivation.derive import setting_of
+from stratckpt.derivation.setting import setting_of
 from stratckpt.errors import StratckptError
 from stratckpt.model import names
 from stratckpt.model.spec import saved_layout

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from stratckpt.derivation.roles import PIPELINE_LINKS
 from stratckpt.errors import warn
 from stratckpt.formats.encoding import encode, encoding_for
 from stratckpt.formats.saving import require_writable, save_document
 from stratckpt.formats.strategies import load_strategy
+from stratckpt.model.files import PIPELINE_LINKS
 from stratckpt.model.strategy import Strategy
 from stratckpt.options import Reading
 from stratckpt.progress import Progress

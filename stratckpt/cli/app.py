@@ -1,5 +1,6 @@
 """The `stratckpt` program: its commands, and the one place where failures become exit codes."""
 
+import gc
 import os
 import sys
 import warnings
@@ -109,4 +110,6 @@ def _explained(error: Exception) -> StratckptError:
 
 
 def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start one per core, unused.
+    gc.set_threshold(100_000)  # Headers make many small objects, and hardly a cycle.
     app(prog_name="stratckpt")

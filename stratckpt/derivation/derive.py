@@ -10,12 +10,13 @@ from stratckpt.core.layout import Layout
 from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.core.mesh import LayoutError
 from stratckpt.derivation import roles
-from stratckpt.derivation.optimizer import OptimizerSharding, sharding_of
-from stratckpt.derivation.roles import Split, UnknownRoleError
+from stratckpt.derivation.optimizer import OptimizerSharding
+from stratckpt.derivation.roles import UnknownRoleError
+from stratckpt.derivation.setting import Split, setting_of
 from stratckpt.derivation.staging import Staging
 from stratckpt.errors import StratckptError
 from stratckpt.model import names
-from stratckpt.model.files import Operator
+from stratckpt.model.files import PIPELINE_LINKS, TABLE_LOOKUPS, Operator
 from stratckpt.model.folding import fold
 from stratckpt.model.spec import LayoutSpec
 from stratckpt.model.strategy import Stage, Strategy
@@ -25,11 +26,7 @@ from stratckpt.runs.outline import Outline
 from stratckpt.text import counted, some
 
 _USE_THE_COMPILER = "keep that degree, or give the compiler's strategy with --to"
-
-
-def setting_of(strategy: Strategy) -> Setting:
-    split = Split.of(strategy)
-    return Setting(split.dp, split.mp, strategy.stage_count, sharding_of(strategy))
+_SEE_DEGREES = "`stratckpt infer degrees` lists the settings that fit"
 
 
 class Deriver:
@@ -71,17 +68,12 @@ class Deriver:
                     stages[number].parameters[name] = self._spec(name, layout, optimizer)
                 except (LayoutError, UnknownRoleError) as error:
                     hint = (
-                        _USE_THE_COMPILER
-                        if isinstance(error, UnknownRoleError)
-                        else ("`stratckpt infer degrees` lists the settings that fit")
+                        _USE_THE_COMPILER if isinstance(error, UnknownRoleError) else _SEE_DEGREES
                     )
                     raise StratckptError(f"{name}: {error.message}", hint=hint) from None
-                if (
-                    len(stages_of[name]) > 1
-                ):  # A tied table is looked up first, and multiplied last.
-                    operators = [
-                        o for o in operators if (o.primitive in roles.TABLE_LOOKUPS) != is_last
-                    ]
+                # A tied table is looked up in the first stage, and multiplied in the last.
+                if len(stages_of[name]) > 1:
+                    operators = [o for o in operators if (o.primitive in TABLE_LOOKUPS) != is_last]
                 stages[number].operators |= {operator.name: operator.cuts for operator in operators}
         self._add_state(stages, new)
         if stages_of == self.staging.unchanged():
@@ -208,7 +200,7 @@ class Deriver:
         """Send and Receive entries hold only while the stages' boundaries stay where they are."""
         old = self._splits[self.source.strategy]
         for link in self.source.strategy.operators():
-            if link.primitive in roles.PIPELINE_LINKS and (old.dp > 1 or new.dp == 1):
+            if link.primitive in PIPELINE_LINKS and (old.dp > 1 or new.dp == 1):
                 stages[link.stage].operators[link.name] = roles.rescale_operator(
                     link, None, old, new
                 )
@@ -220,6 +212,6 @@ class Deriver:
         for strategy in self.strategies:
             by_parameter = found[strategy] = defaultdict(list)
             for operator in strategy.operators():
-                if operator.primitive not in roles.PIPELINE_LINKS:
+                if operator.primitive not in PIPELINE_LINKS:
                     by_parameter[operator.parameter].append(operator)
         return found

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
 
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
+from stratckpt.derivation.setting import Sharding, sharding_of
 from stratckpt.errors import StratckptError
 from stratckpt.model import names
 from stratckpt.model.folding import fold
@@ -16,14 +16,7 @@ from stratckpt.options import Degrees
 from stratckpt.runs.outline import Outline
 from stratckpt.text import byte_size, counted, some
 
-Sharding = Literal["full", "off"] | int
 COMPILER_THRESHOLD_BYTES = 64 << 10
-
-
-def sharding_of(strategy: Strategy) -> Sharding:
-    """A size is recorded capped at each parameter's replicas, so the setting is the largest."""
-    sizes = {s.shard_size for _, _, s in strategy.entries() if s.layout.optimizer_shards > 1}
-    return "off" if not sizes else "full" if ALL_REPLICAS in sizes else max(sizes)
 
 
 @dataclass

@@ -1,48 +1,20 @@
 """What each mesh axis does in a strategy, and so what becomes of it under other degrees."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import Mesh
+from stratckpt.derivation.setting import Split
 from stratckpt.errors import StratckptError
-from stratckpt.model.files import Cuts, Operator
-from stratckpt.model.strategy import Strategy
+from stratckpt.model.files import PIPELINE_LINKS, TABLE_LOOKUPS, Cuts, Operator
 from stratckpt.operators import Refused, possible_input_layouts
-
-TABLE_LOOKUPS = ("Gather", "GatherV2", "SparseGatherV2", "EmbeddingLookup")
-PIPELINE_LINKS = ("Send", "Receive")
 
 
 class UnknownRoleError(StratckptError):
     """A cut that is neither data nor model parallelism, so that nothing says how it scales."""
-
-
-@dataclass(frozen=True)
-class Split:
-    """One stage's ranks, as data-parallel times model-parallel."""
-
-    dp: int
-    mp: int
-
-    @classmethod
-    def of(cls, strategy: Strategy) -> "Split":
-        """Model parallelism is what cuts the weights, and the rest are replicas of those."""
-        votes: Counter[int] = Counter()
-        for layout, count in Counter(spec.layout for _, _, spec in strategy.entries()).items():
-            layout = layout.squeezed()
-            if axes := [axis for axes in layout.tensor_map for axis in axes]:
-                # Of several axes, such as experts' and the model's, the model's is the fastest.
-                votes[layout.mesh.size(min(axes))] += count
-        mp = max(votes, key=lambda size: (votes[size], -size), default=1)
-        return cls(strategy.stage_devices // mp, mp)
-
-    @property
-    def devices(self) -> int:
-        return self.dp * self.mp
 
 
 @lru_cache(maxsize=4096)

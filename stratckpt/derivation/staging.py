@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from stratckpt.derivation.roles import PIPELINE_LINKS, TABLE_LOOKUPS
 from stratckpt.errors import StratckptError
 from stratckpt.model import names
+from stratckpt.model.files import PIPELINE_LINKS, TABLE_LOOKUPS
 from stratckpt.model.folding import fold
 from stratckpt.model.strategy import Strategy
 from stratckpt.text import counted, some

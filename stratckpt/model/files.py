@@ -13,6 +13,9 @@ from stratckpt.text import counted
 Cuts = tuple[tuple[int, ...], ...]
 """An operator's strategy: per input, the number of parts on each dim."""
 
+TABLE_LOOKUPS = ("Gather", "GatherV2", "SparseGatherV2", "EmbeddingLookup")
+PIPELINE_LINKS = ("Send", "Receive")
+
 _STAGE_PREFIX = re.compile(r"([0-9]{1,7})-(.+)", re.DOTALL)
 _RANK_IN_NAME = re.compile(r"rank_?([0-9]{1,7})")
 

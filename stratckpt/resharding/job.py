@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
-from stratckpt.derivation.derive import setting_of
+from stratckpt.derivation.setting import setting_of
 from stratckpt.errors import StratckptError
 from stratckpt.formats.saving import free_bytes, require_space
 from stratckpt.model.strategy import Strategy

@@ -1,8 +1,7 @@
 """The scalars that say how far training has come."""
 
+import struct
 from collections.abc import Mapping
-
-import numpy as np
 
 from stratckpt.core.box import Box, Shape
 from stratckpt.errors import StratckptError
@@ -20,16 +19,26 @@ COUNTERS: dict[str, tuple[str, Shape]] = {
 """Each with the type and shape that MindFormers saves it in."""
 
 
+_STRUCT_FORMATS = dict(
+    zip(
+        ["I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "F32", "F64"],
+        "bhiqBHIQefd",
+        strict=True,
+    )
+)
+
+
 def read_counter(checkpoint: Checkpoint, name: str) -> int | float | None:
     tensor = checkpoint.tensors.get(name)
-    if tensor is None or tensor.nbytes != tensor.dtype.size or tensor.dtype.code[0] not in "IUF":
+    if not tensor or tensor.nbytes != tensor.dtype.size or tensor.dtype.code not in _STRUCT_FORMATS:
         return None
-    if tensor.content is None and not any(p.is_complete for p in tensor.placements):
-        return None
-    with Reader(tensor.nbytes) as reader:
-        value: int | float = (
-            reader.read(tensor, Box.whole(tensor.shape)).view(tensor.dtype.numpy).item()
-        )
+    if (data := tensor.content) is None:
+        if not any(placement.is_complete for placement in tensor.placements):
+            return None
+        [(_, copy)] = tensor.stored_pieces(Box.whole(tensor.shape))
+        with Reader(tensor.nbytes) as reader:
+            data = bytes(reader.read_stored(copy.file, name, 0, reader.band.view(tensor.nbytes)))
+    value: int | float = struct.unpack(f"<{_STRUCT_FORMATS[tensor.dtype.code]}", data)[0]
     return value
 
 
@@ -42,7 +51,11 @@ def whole_number(checkpoint: Checkpoint, name: str) -> int | None:
 def counter_tensor(name: str, value: float) -> Tensor:
     type_name, shape = COUNTERS[name]
     dtype = BY_NAME[type_name]
-    content = np.array(value, dtype.numpy).tobytes()
+    number = value if type_name == "Float32" else int(value)
+    try:
+        content = struct.pack(f"<{_STRUCT_FORMATS[dtype.code]}", number)
+    except (struct.error, OverflowError):
+        raise StratckptError(f"{name} is {value}, which {type_name} cannot hold") from None
     return Tensor(name, dtype, shape, has_layout=False, content=content)
 
 

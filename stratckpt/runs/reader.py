@@ -1,12 +1,10 @@
 """Reading any region of a tensor, in bounded memory."""
 
+import mmap
 import os
 import resource
 from collections.abc import Container
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING
 
 from stratckpt.core.box import Box
 from stratckpt.errors import StratckptError
@@ -16,8 +14,8 @@ from stratckpt.weights.files import CODECS
 from stratckpt.weights.index import Extent, WeightFile
 from stratckpt.weights.io import read_into, read_range
 
-Raw = NDArray[np.unsignedinteger[Any]]
-"""Elements as unsigned integers of their width, so that copying never touches a bit."""
+if TYPE_CHECKING:
+    from stratckpt.weights.numbers import Array
 
 _SPARE_DESCRIPTORS = 96
 _MAX_DESCRIPTORS = 512
@@ -27,18 +25,21 @@ class Buffer:
     """Memory that is used again for each band. Its pages cost nothing until then."""
 
     def __init__(self, nbytes: int) -> None:
-        self._bytes = np.empty(nbytes, np.uint8)
+        self._bytes = memoryview(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))
 
-    def array(self, box: Box, element_size: int) -> Raw:
-        return self._bytes[: box.size * element_size].view(f"<u{element_size}").reshape(box.shape)
+    def array(self, box: Box, element_size: int) -> "Array":
+        """Of unsigned integers, so that copying never touches a bit."""
+        import numpy as np  # Commands that read only headers start without it.
+
+        return np.ndarray(box.shape, f"<u{element_size}", self._bytes)
 
     def view(self, nbytes: int) -> memoryview:
-        return self._bytes.data[:nbytes]
+        return self._bytes[:nbytes]
 
 
-def bytes_of(array: Raw) -> memoryview:
+def bytes_of(array: "Array") -> memoryview:
     """The memory of a contiguous array."""
-    return array.reshape(-1).view(np.uint8).data
+    return array.reshape(-1).view("u1").data
 
 
 class Reader:
@@ -71,13 +72,12 @@ class Reader:
         box: Box,
         allowed: Container[WeightFile] | None = None,
         into: Buffer | None = None,
-    ) -> Raw:
+    ) -> "Array":
         """A region of at most one band, from whichever shards hold it."""
         size, name = tensor.dtype.size, tensor.stored_as or tensor.name
         result = (into or self.band).array(box, size)
         if tensor.content is not None:
-            whole = np.frombuffer(tensor.content, result.dtype).reshape(tensor.shape)
-            result[...] = whole[box.slices_in(Box.whole(tensor.shape))]
+            bytes_of(result)[:] = tensor.content  # It has one element.
             return result
         for shard, copy in tensor.stored_pieces(box, allowed):
             piece = box.intersect(shard)

@@ -23,12 +23,6 @@ class _NotFinite(NamedTuple):
     first: tuple[int, ...]
 
 
-def unlisted_problems(checkpoint: Checkpoint, workers: Workers) -> list[Problem]:
-    """Headers cannot show a slice that has no layout, or counters of different steps."""
-    unlisted = (tensor for tensor in checkpoint.tensors.values() if not tensor.has_layout)
-    return Inspection(checkpoint, workers).copies(unlisted, Progress())
-
-
 def deep_problems(
     checkpoint: Checkpoint, workers: Workers, progress: Progress
 ) -> Iterator[Problem]:

@@ -18,11 +18,11 @@ from stratckpt.runs.checkpoint import Checkpoint
 from stratckpt.runs.folders import saves_in, weights_folder
 from stratckpt.runs.opening import inspect_run, strategy_folder_for
 from stratckpt.runs.parts import open_file
+from stratckpt.runs.replicas import Inspection
 from stratckpt.runs.unfinished import unfinished_problem
 from stratckpt.runs.workers import Workers
 from stratckpt.text import numbered
 from stratckpt.validation.catalogue import rules_matching
-from stratckpt.validation.data import deep_problems, unlisted_problems
 from stratckpt.validation.descriptions import check_job, findings_from
 from stratckpt.validation.discovery import Files, Run, discover
 from stratckpt.validation.registry import finding_for
@@ -127,11 +127,15 @@ class Validator:
         return self._files(Files(tuple(paths)))
 
     def _contents(self, checkpoint: Checkpoint) -> Iterator[Finding]:
-        problems: Iterable[Problem]
+        problems: Iterable[Problem] = ()
         if self.deep:
+            from stratckpt.validation.data import deep_problems  # It needs numpy.
+
             problems = deep_problems(checkpoint, self.workers, self.progress)
-        else:
-            problems = unlisted_problems(checkpoint, self.workers) if checkpoint.devices > 1 else ()
+        elif checkpoint.devices > 1:
+            # Headers cannot show a slice that has no layout, or counters of different steps.
+            unlisted = (tensor for tensor in checkpoint.tensors.values() if not tensor.has_layout)
+            problems = Inspection(checkpoint, self.workers).copies(unlisted, self.progress)
         for problem in (*checkpoint.problems, *problems):
             is_allowed = problem.fault is Fault.MISSING_PARAMETER and self.reading.allow_missing
             if problem.fault is not Fault.PER_RANK_STATE and not is_allowed:
