@@ -29,6 +29,16 @@ def warn(message: str) -> None:
 
 
 @contextmanager
+def concerning(path: object) -> Iterator[None]:
+    """Name `path` in a system error, which otherwise has a descriptor or a temporary name."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = path
+        raise
+
+
+@contextmanager
 def as_stratckpt_error() -> Iterator[None]:
     """So that callers have one type to catch. A closed pipe is no failure, and passes."""
     try:

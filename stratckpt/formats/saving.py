@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-from stratckpt.errors import StratckptError
+from stratckpt.errors import StratckptError, concerning
 from stratckpt.formats.documents import STANDARD_STREAM
 from stratckpt.text import byte_size
 
@@ -60,15 +60,13 @@ def save_document(path: Path, data: bytes, *, via: Path | None = None, sync: boo
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = (via or path.parent) / f".{uuid.uuid4().hex[:12]}.part"
     try:
-        with temporary.open("xb") as file:
-            file.write(data)
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        error.filename = path
-        raise
+        with concerning(path):
+            with temporary.open("xb") as file:
+                file.write(data)
+                file.flush()
+                if sync:
+                    os.fsync(file.fileno())
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
 

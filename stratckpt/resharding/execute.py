@@ -7,6 +7,7 @@ from collections.abc import Container, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from stratckpt.errors import concerning
 from stratckpt.progress import Progress
 from stratckpt.resharding.plan import OutputFile
 from stratckpt.resharding.schedule import Move, moves
@@ -34,10 +35,13 @@ class _Sink:
         self._next_eviction = 2 * _EVICTION_LAG
         self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
 
-    def start(self) -> None:
-        os.ftruncate(self._fd, self._index.size)
+    def start(self) -> int:
+        """Write all but the tensors. Returns the number of bytes."""
+        with concerning(self._label):
+            os.ftruncate(self._fd, self._index.size)
         for offset, data in self._blueprint.framing:
             write_range(self._fd, data, offset, self._label)
+        return sum(len(data) for _, data in self._blueprint.framing)
 
     def write(self, name: str, start: int, data: memoryview) -> None:
         for extent, skip, count in self._index.tensors[name].locate(start, len(data)):
@@ -60,7 +64,8 @@ class _Sink:
             )
             offset, data = codec.seal(index, value)
             write_range(self._fd, data, offset, self._label)
-        os.fsync(self._fd)
+        with concerning(self._label):
+            os.fsync(self._fd)
 
     def close(self) -> None:
         os.close(self._fd)
@@ -97,7 +102,7 @@ def write_files(
             for file, path in zip(files, paths, strict=True):
                 sinks.append(_Sink(file, path))
                 stack.callback(sinks[-1].close)
-                sinks[-1].start()
+                progress.advance(sinks[-1].start())
             workers.run(
                 lambda reader, move: progress.advance(_carry_out(move, reader, allowed, sinks)),
                 moves(files, workers.band_bytes),

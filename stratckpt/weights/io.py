@@ -3,16 +3,14 @@
 import os
 from pathlib import Path
 
+from stratckpt.errors import concerning
 from stratckpt.formats.documents import FormatError
 
 
 def read_into(fd: int, buffer: memoryview, offset: int, path: Path) -> None:
     while buffer:
-        try:
+        with concerning(path):
             count = os.preadv(fd, [buffer], offset)
-        except OSError as error:
-            error.filename = path
-            raise
         if not count:
             raise cut_short(path, f"it ends before byte {offset + len(buffer):,}")
         buffer, offset = buffer[count:], offset + count
@@ -27,11 +25,8 @@ def read_range(fd: int, offset: int, length: int, path: Path) -> bytes:
 
 def write_range(fd: int, data: bytes | memoryview, offset: int, path: Path) -> None:
     while data:
-        try:
+        with concerning(path):
             count = os.pwrite(fd, data, offset)
-        except OSError as error:
-            error.filename = path
-            raise
         data, offset = data[count:], offset + count
 
 
