@@ -14,17 +14,8 @@ from stratckpt.cli.app import main
 
 _CHANGES = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.truncate"}
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    [
-        __name__,
-        "jsonschema",
-        "numpy",
-        "pytest",
-        "stratckpt.compat",
-        "stratckpt.report.reshard",
-        "stratckpt.report.progress",
-    ]
-)
+_SLOW_IMPORTS = ["jsonschema", "numpy", "pytest", "stratckpt.compat"]
+_processes.set_forkserver_preload([__name__, *_SLOW_IMPORTS])
 
 
 def kill():

@@ -161,9 +161,14 @@ def saved_layout(name: str, spec: LayoutSpec) -> Layout:
 
 
 def replica_step(layout: Layout) -> int:
-    """The rank distance from a replica to the next: MindSpore's `opt_weight_shard_step`."""
-    axes = [axis for axis in layout.replica_axes if layout.mesh.size(axis) > 1]
-    return layout.mesh.stride(axes[-1]) if axes else 0
+    """MindSpore's `opt_weight_shard_step`: the mean rank distance between replicas, rounded down.
+
+    >>> replica_step(LayoutSpec((2, 4, 2), ((1,), (-1,))).layout)  # Ranks 0, 1, 8 and 9.
+    3
+    """
+    mesh = layout.mesh
+    last = sum((mesh.size(axis) - 1) * mesh.stride(axis) for axis in layout.replica_axes)
+    return last // max(layout.replicas - 1, 1)
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,115 @@
+"""Real MindSpore and MindFormers read what is written here."""
+
+import pickle
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests import naive
+from tests.support import ORACLE, ROOT, RUNS, cli
+
+pytestmark = pytest.mark.oracle
+
+SOURCE = RUNS["dp2_mp2_pp2_opt"]  # It has checksums, so every output has.
+WHOLE = naive.load(RUNS["single"] / "full.safetensors")
+PARAMETERS = {name: tensor for name, tensor in WHOLE.items() if len(tensor.shape) > 1}
+
+
+@pytest.fixture
+def mindspore(tmp_path):
+    def call(*words):
+        result = tmp_path / "result.pickle"
+        script = ROOT / "tests" / "in_mindspore.py"
+        subprocess.run([ORACLE, script, result, *map(str, words)], cwd=tmp_path, check=True)
+        return pickle.loads(result.read_bytes())
+
+    return call
+
+
+@pytest.mark.parametrize("form", ["ckpt", "safetensors"])
+def test_resharded_files_load_with_their_checksums(mindspore, tmp_path, form):
+    out, target = tmp_path / "out", RUNS["dp2_mp4_opt"]
+    cli("reshard", SOURCE, "--to", target, "--as", form, "-o", out)
+    paths = [naive.rank_file(out, rank) for rank in range(8)]
+    assert all(b"crc_num" in path.read_bytes() for path in paths)
+    assert mindspore("load_weights", *paths) == naive.load_run(target)
+
+    data = paths[0].read_bytes()
+    place = data.index(naive.load(paths[0])["layers.0.wq"].data)
+    paths[0].write_bytes(data[:place] + b"oops" + data[place + 4 :])
+    with pytest.raises(subprocess.CalledProcessError):
+        mindspore("load_weights", paths[0])
+
+
+@pytest.mark.parametrize(("before", "after"), [("ckpt", "safetensors"), ("safetensors", "ckpt")])
+def test_every_type_loads(mindspore, tmp_path, before, after):
+    bits = naive.counting(2, 4).view("u1")
+    tensors = {code: bits.view(numpy) for code, (_, numpy) in naive.TYPES.items()}
+    tensors |= {"BOOL": np.eye(2) > 0, "integer": np.array(7), "float": np.array(0.5, "<f4")}
+    if after == "safetensors":
+        del tensors["BF16"]  # There MindSpore needs the very numpy that it was built with.
+    source = naive.save(tmp_path / f"source.{before}", tensors, checksum=before == "ckpt")
+    cli("convert", source, "-o", tmp_path / f"w.{after}")
+    assert mindspore("load_weights", tmp_path / f"w.{after}") == [naive.load(source)]
+
+
+@pytest.mark.parametrize("suffix", ["ckpt", "json"])
+def test_merged_and_derived_strategies_load(mindspore, tmp_path, suffix):
+    merged, derived = tmp_path / f"merged.{suffix}", tmp_path / f"derived.{suffix}"
+    cli("merge", SOURCE / ("strategy_json" if suffix == "json" else "strategy"), "-o", merged)
+    cli("reshard", merged, "--mp", 2, "-o", derived)
+    theirs, *ours = mindspore("load_layouts", SOURCE / f"merged_strategy.{suffix}", merged, derived)
+    assert ours == [theirs, theirs]
+
+
+def test_mindspore_transforms_a_run_that_was_derived_here(mindspore, tmp_path):
+    ours, theirs, target = tmp_path / "ours", tmp_path / "theirs", RUNS["dp2_mp4"]
+    cli("reshard", RUNS["dp2_mp4_opt"], "--dp", 4, "--mp", 2, "--pp", 2, "--as", "ckpt", "-o", ours)
+    cli("merge", ours, "-o", tmp_path / "merged.ckpt")
+    strategies = tmp_path / "merged.ckpt", target / "strategy" / "ckpt_strategy_rank_0.ckpt"
+    mindspore("transform", ours / "checkpoint", theirs, "net", *strategies)
+    for rank, expected in enumerate(naive.load_run(target)):
+        found = naive.load(theirs / f"rank_{rank}" / f"net{rank}.ckpt")
+        assert all(found[name] == expected[name] for name in PARAMETERS)
+
+
+def test_load_distributed_checkpoint_slices_the_unified_folder(mindspore, tmp_path):
+    unified, sliced, target = tmp_path / "unified", tmp_path / "sliced", RUNS["dp2_mp4_opt"]
+    cli("reshard", SOURCE, "--as", "unified", "-o", unified)
+    mindspore("slice_unified", unified, target / "strategy/ckpt_strategy_rank_0.ckpt", sliced, 8)
+    for rank, expected in enumerate(naive.load_run(target)):
+        found = naive.load(sliced / f"rank_{rank}" / "net.safetensors")
+        assert {name: found[name].data for name in expected} == {
+            name: tensor.data for name, tensor in expected.items()
+        }
+
+
+@pytest.mark.parametrize("name", ["dp2_mp2_pp2_opt", "dp2_mp4_nested", "dp4_mp2_opt2_dedup"])
+@pytest.mark.parametrize("options", [(), ("--remove-redundancy",)])
+def test_mindformers_loads_checkpoint2(mindspore, tmp_path, name, options):
+    options += "--as", "checkpoint2", "--global-batch-size", 48
+    cli("reshard", RUNS[name], *options, "-o", tmp_path / "out")
+    names = [name for name, tensor in WHOLE.items() if "." in name or name in PARAMETERS]
+    common, loaded = mindspore("load_checkpoint2", tmp_path / "out" / "checkpoint", *names)
+    assert (common["global_batch_size"], common["step_num"]) == (48, WHOLE["step_num"].array)
+    assert loaded == {name: WHOLE[name] for name in names}
+
+
+@pytest.mark.parametrize("form", ["ckpt", "safetensors"])
+def test_mindformers_resumes_from_a_whole_output_only(mindspore, tmp_path, form):
+    out = tmp_path / "out"
+    command = "reshard", SOURCE, "--dp", 4, "--as", form, "-o", out
+    cli(*command, "--ranks", "0-7")
+    assert "No checkpoint could be resumed" in mindspore(
+        "resume_files", out / "checkpoint", form, 16
+    )
+    cli(*command, "--ranks", "8-15")
+    names = [naive.rank_file(out, rank).name for rank in range(16)]
+    assert mindspore("resume_files", out / "checkpoint", form, 16) == names
+
+
+def test_the_api_works_beside_mindspore(mindspore, tmp_path):
+    target = RUNS["dp2_mp4_opt"]
+    assert mindspore("reshard_beside_mindspore", SOURCE, target / "strategy", tmp_path / "out")
+    assert naive.load_run(tmp_path / "out") == naive.load_run(target)
