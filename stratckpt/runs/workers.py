@@ -35,8 +35,8 @@ class Workers:
             raise StratckptError(f"a memory budget needs at least {byte_size(least)}")
         if jobs is not None and jobs < 1:
             raise StratckptError(f"jobs is {jobs}; expected at least 1")
-        # Threads mostly wait for the disk, so there are more than cores.
-        threads = min(jobs or min(8, 2 * (os.cpu_count() or 1)), _MAX_THREADS, memory // least)
+        # One more than there are cores, since some thread is usually waiting for the disk.
+        threads = min(jobs or min(8, (os.cpu_count() or 1) + 1), _MAX_THREADS, memory // least)
         band = min(memory // (threads * _BUFFERS_PER_THREAD), _MAX_BAND)
         return cls(threads, band - band % 8)
 
