@@ -36,7 +36,7 @@ def _obstacles(a: Outline, b: Outline, changes: Sequence[Change], known: set[str
     for kind, what in (
         ("added", "the first has no layout for"),
         ("removed", "the second has no layout for"),
-        ("shape", "the shapes differ of"),
+        ("shape", "the two disagree on the shape of"),
     ):
         found = {c.name for c in changes if c.kind == kind}
         if found := {name for name in found if not names.is_optimizer_state(name, known)}:

@@ -20,6 +20,7 @@ from stratckpt.model.files import PIPELINE_LINKS, TABLE_LOOKUPS, Operator
 from stratckpt.model.folding import fold
 from stratckpt.model.spec import LayoutSpec
 from stratckpt.model.strategy import Stage, Strategy
+from stratckpt.operators.cluster import CLUSTER_SIZES, is_cluster_size
 from stratckpt.options import Degrees, StrPath
 from stratckpt.results import Candidate, Derivation, Setting
 from stratckpt.runs.outline import Outline
@@ -110,10 +111,8 @@ class Deriver:
         for glob in degrees.opt_exclude:
             names.require_match(glob, self.parameters, "--opt-exclude")
         notes = []
-        if devices % 8 and devices not in (1, 2, 4):
-            notes.append(
-                f"MindSpore 2.10 runs on 1, 2, 4 or a multiple of 8 devices, not {devices}"
-            )
+        if not is_cluster_size(devices):
+            notes.append(f"MindSpore 2.10 runs on {CLUSTER_SIZES} devices, not {devices}")
         if new.mp != self.setting.mp and len(self.source.shapes) < len(self.known):
             notes.append(f"shapes are unknown, so they are taken to divide by mp {new.mp}")
         return notes

@@ -55,7 +55,7 @@ def _note_protobuf_losses(file: StrategyFile) -> None:
         ]:
             warn(
                 f"JSON may have flattened nested maps, as of {some(flat, 1)}, which stay flat; "
-                "--shapes-from RUN nests them again"
+                "`convert --shapes-from RUN` nests them again"
             )
 
 
@@ -69,7 +69,7 @@ def _note_json_losses(file: StrategyFile) -> None:
         warn(
             f"no tensor_shape for {counted(len(shapeless), 'layout')}, which MindSpore's compiler "
             f"needs to load JSON{', and without which nested maps stay flattened' * nested}; "
-            "--shapes-from supplies them"
+            "`convert --shapes-from` supplies them"
         )
 
 

@@ -10,7 +10,7 @@ from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.operators import families  # noqa: F401  (fills the registry)
 from stratckpt.operators.call import Call, Strategy, as_strategy
-from stratckpt.operators.cluster import Cluster
+from stratckpt.operators.cluster import CLUSTER_SIZES, Cluster, is_cluster_size
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.family import FAMILIES, REPEATS_LAST, Family, check_arity
 from stratckpt.operators.graph import Graph, GraphBuilder
@@ -42,11 +42,7 @@ def operator_graph(call: Call, naming: Naming) -> Graph:
 
 
 def possible_input_layouts(
-    op: str,
-    strategy: Sequence[Sequence[int]],
-    devices: int,
-    *,
-    cluster_devices: int | None = None,
+    op: str, strategy: Sequence[Sequence[int]], devices: int
 ) -> list[tuple[Layout, ...]] | None:
     """Every way to lay out the inputs, over all the shapes and attributes that a file omits.
 
@@ -60,17 +56,17 @@ def possible_input_layouts(
     """
     if op not in FAMILIES or op in _NEVER_SAVED or not strategy:
         return None
-    outcome = _possibilities(op, as_strategy(strategy), devices, cluster_devices)
+    outcome = _possibilities(op, as_strategy(strategy), devices)
     if isinstance(outcome, Refused):
         raise Refused(outcome.rule, outcome.reason)
     return list(outcome) or None
 
 
 def check_cluster(cluster: Cluster) -> None:
-    if cluster.devices not in (1, 2, 4) and cluster.devices % 8:
+    if not is_cluster_size(cluster.devices):
         raise Refused(
             "cluster-size",
-            f"the cluster has {cluster.devices} devices; expected 1, 2, 4 or a multiple of 8",
+            f"the cluster has {cluster.devices} devices; expected {CLUSTER_SIZES}",
         )
 
 
@@ -88,7 +84,7 @@ def _checked(call: Call) -> Family:
     return family
 
 
-def _check_cuts(strategy: Strategy, cluster_devices: int | None) -> None:
+def _check_cuts(strategy: Strategy, cluster_devices: int | None = None) -> None:
     binary = cluster_devices is not None and cluster_devices.bit_count() == 1
     for parts in (parts for cuts in strategy for parts in cuts):
         if parts < 1:
@@ -103,12 +99,12 @@ def _check_cuts(strategy: Strategy, cluster_devices: int | None) -> None:
 
 @lru_cache(maxsize=4096)
 def _possibilities(
-    op: str, strategy: Strategy, devices: int, cluster_devices: int | None
+    op: str, strategy: Strategy, devices: int
 ) -> tuple[tuple[Layout, ...], ...] | Refused:
     """Returns a refusal rather than raising it, so that the cache keeps those too."""
     family = FAMILIES[op]
     try:
-        _check_cuts(strategy, cluster_devices)
+        _check_cuts(strategy)
         check_arity(op, strategy, family.inputs)
     except Refused as refusal:
         return refusal

@@ -1,5 +1,6 @@
 """The one way that output reaches a stream."""
 
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
@@ -18,6 +19,10 @@ from stratckpt.text import printable
 REPORT_VERSION = 1
 Part = str | tuple[str, str]
 """Some text, perhaps with a style."""
+
+# A list such as [[2, 1], [4, 1]] stays on one line.
+_SPACE_IN_LIST = re.compile(r"(?<=,) (?=[-\w]{1,20}(?:, [-\w]{1,20}){0,32}\])|(?<=\],) (?=\[)")
+_GLUE = "\N{NO-BREAK SPACE}"
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -62,9 +67,10 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: s
 def say_paragraph(text: str, lead: str = "", style: str = "", *, stderr: bool = False) -> None:
     """`lead` stands before the first line, and the others hang under it."""
     width = max(console(stderr=stderr).width - len(lead), 20)
-    lines = wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
+    glued = _SPACE_IN_LIST.sub(_GLUE, printable(text))
+    lines = wrap(glued, width, break_long_words=False, break_on_hyphens=False)
     for number, line in enumerate(lines):
-        say((" " * len(lead) if number else lead, style), line, stderr=stderr)
+        say((" " * len(lead) if number else lead, style), line.replace(_GLUE, " "), stderr=stderr)
 
 
 def print_json(document: Mapping[str, object]) -> None:

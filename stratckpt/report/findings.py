@@ -84,8 +84,8 @@ def _by_cause(findings: Iterable[Finding]) -> Iterable[list[Finding]]:
 def _repeats(group: list[Finding]) -> str:
     files = list(dict.fromkeys(finding.file for finding in group))
     items = fold({finding.item for finding in group if finding.item})
-    spread = f" in {counted(len(files), 'file')}" if len(files) > 1 else ""
-    return f"{len(group):,} times{spread}: {some(items or files)}"
+    others = f"; also in {some(files[1:])}" if files[1:] else ""
+    return f"{len(group):,} times{': ' * bool(items)}{some(items)}{others}"
 
 
 def _text(finding: Finding) -> str:

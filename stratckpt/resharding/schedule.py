@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from math import gcd
 from typing import NamedTuple
 
 from stratckpt.core.box import Box
@@ -50,16 +51,21 @@ def moves(files: Sequence[OutputFile], band_bytes: int) -> Iterator[Move]:
             holders.setdefault(entry.layout.shard_of_rank[file.local_rank], []).append(number)
     for (tensor, layout, regrouping), holders in wanted.values():
         grid = layout.grid(tensor.shape)
-        for neighbours in _side_by_side(layout, holders):
+        for neighbours in _side_by_side(tensor, layout, holders):
             shards = [(grid.box(shard), holders[shard]) for shard in neighbours]
             for part, shift in origins(Box.hull(box for box, _ in shards), regrouping):
                 for band in part.bands(band_bytes // tensor.dtype.size):
                     yield Move(tensor, band, shift, shards)
 
 
-def _side_by_side(layout: Layout, wanted: Mapping[int, object]) -> Iterator[range]:
-    """Runs of shards that are adjacent column cuts of the same rows."""
-    width = next((parts for parts in reversed(layout.cuts[1:]) if parts > 1), 1)
+def _side_by_side(tensor: Tensor, layout: Layout, wanted: Mapping[int, object]) -> Iterator[range]:
+    """Runs of adjacent column cuts of the same rows, which end wherever a source shard does too.
+
+    A narrower run would read rows twice, and a wider one copy them once more in memory.
+    """
+    source = tensor.placements[0].layout if tensor.placements else layout
+    columns = list(zip(layout.cuts, source.cuts, strict=True))[1:]
+    width = next((new // gcd(new, old) for new, old in reversed(columns) if new > 1), 1)
     for _, row in groupby(sorted(wanted), key=lambda shard: shard // width):
         yield from (range(first, last + 1) for first, last in spans(row))
 

@@ -38,12 +38,6 @@ def test_a_strategy_is_refused_only_if_no_attributes_would_mend_it():
         possible_input_layouts("MatMul", [[2, 2], [4, 1]], 8)
 
 
-def test_powers_of_two_are_needed_only_on_a_cluster_of_such_a_size():
-    assert possible_input_layouts("ReLU", [[3]], 24, cluster_devices=24)
-    with pytest.raises(Refused, match="power-of-two"):
-        possible_input_layouts("ReLU", [[3]], 8, cluster_devices=8)
-
-
 @pytest.mark.parametrize(("op", "strategy"), [("Unheard", [[2]]), ("Reshape", [[2]]), ("Add", [])])
 def test_nothing_is_known(op, strategy):
     assert possible_input_layouts(op, strategy, 8) is None

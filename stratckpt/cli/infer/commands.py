@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from stratckpt.cli.infer import flags
-from stratckpt.cli.infer.flags import GraphFormat, flag
-from stratckpt.cli.options import Format, FormatOption
+from stratckpt.cli.infer.flags import GraphFormat
+from stratckpt.cli.options import Format, FormatOption, option
 from stratckpt.errors import StratckptError, warn
 
 REFUSED = 1
@@ -57,7 +57,8 @@ def redistribute(
     source: flags.Source = None,
     target: flags.Target = None,
     shapes: Annotated[
-        list[str] | None, flag("--shape", "16,32", "The full shape. Give a second to reshape.")
+        list[str] | None,
+        option("--shape", "The full shape. Give a second to reshape.", metavar="16,32"),
     ] = None,
     alltoall: flags.AllToAll = None,
     output_format: FormatOption = Format.TEXT,
@@ -125,17 +126,24 @@ def graph(
 
 def split(
     case: flags.Case = None,
-    ratio: Annotated[str | None, flag("--ratio", "1:3", "Each device's share.")] = None,
+    ratio: Annotated[str | None, option("--ratio", "Each device's share.", metavar="1:3")] = None,
     mode: Annotated[
         flags.Mode | None, typer.Option(case_sensitive=False, help="The dim to split.")
     ] = None,
-    input_shape: Annotated[str | None, flag("--input", "N,H,W,C", "The input's shape.")] = None,
-    weight: Annotated[str | None, flag("--weight", "O,KH,KW,C", "The weight's shape.")] = None,
-    stride: Annotated[str | None, flag("--stride", "H,W", "One stride, or two.")] = None,
-    pad: Annotated[str | None, flag("--pad", "T,B,L,R", "One pad, or four.")] = None,
-    height: Annotated[int | None, flag("--height", "N", "The rows of a chain's input.")] = None,
+    input_shape: Annotated[
+        str | None, option("--input", "The input's shape.", metavar="N,H,W,C")
+    ] = None,
+    weight: Annotated[
+        str | None, option("--weight", "The weight's shape.", metavar="O,KH,KW,C")
+    ] = None,
+    stride: Annotated[str | None, option("--stride", "One stride, or two.", metavar="H,W")] = None,
+    pad: Annotated[str | None, option("--pad", "One pad, or four.", metavar="T,B,L,R")] = None,
+    height: Annotated[
+        int | None, option("--height", "The rows of a chain's input.", metavar="N")
+    ] = None,
     convs: Annotated[
-        list[str] | None, flag("--conv", "K/STRIDE", "A chain's next convolution. Repeatable.")
+        list[str] | None,
+        option("--conv", "A chain's next convolution. Repeatable.", metavar="K/STRIDE"),
     ] = None,
     output_format: flags.GraphFormatOption = GraphFormat.TEXT,
 ) -> None:

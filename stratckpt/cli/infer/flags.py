@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from stratckpt.cli.options import option
 from stratckpt.errors import StratckptError
 
 _KEY = re.compile(r"\.(\w+)")
@@ -43,10 +44,6 @@ class Mode(str, Enum):
     COUT = "COUT"
 
 
-def flag(name: str, metavar: str, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=False)
-
-
 Case = Annotated[
     Path | None,
     typer.Argument(metavar="CASE.json", help="A case file, or - for standard input."),
@@ -54,20 +51,29 @@ Case = Annotated[
 GraphFormatOption = Annotated[
     GraphFormat, typer.Option("--format", help="How to print the report; dot is for Graphviz.")
 ]
-Op = Annotated[str | None, flag("--op", "NAME", "The operator, such as MatMul.")]
-Shapes = Annotated[list[str] | None, flag("--shape", "16,32", "A full shape. One per input.")]
-Cuts = Annotated[list[str] | None, flag("--cut", "2,1", "The parts per dim. One per input.")]
-OutCut = Annotated[str | None, flag("--out-cut", "4,1", "The output strategy.")]
-Attrs = Annotated[
-    list[str] | None, flag("--attr", "KEY=VALUE", "An attribute or constant argument. Repeatable.")
+Op = Annotated[str | None, option("--op", "The operator, such as MatMul.", metavar="NAME")]
+Shapes = Annotated[
+    list[str] | None, option("--shape", "A full shape. One per input.", metavar="16,32")
 ]
-Devices = Annotated[int | None, flag("--devices", "N", "The number of devices.")]
-Rank = Annotated[int | None, flag("--rank", "N", "The rank to report on; 0 unless given.")]
+Cuts = Annotated[
+    list[str] | None, option("--cut", "The parts per dim. One per input.", metavar="2,1")
+]
+OutCut = Annotated[str | None, option("--out-cut", "The output strategy.", metavar="4,1")]
+Attrs = Annotated[
+    list[str] | None,
+    option("--attr", "An attribute or constant argument. Repeatable.", metavar="KEY=VALUE"),
+]
+Devices = Annotated[int | None, option("--devices", "The number of devices.", metavar="N")]
+Rank = Annotated[
+    int | None, option("--rank", "The rank to report on; 0 unless given.", metavar="N")
+]
 MindSpore = Annotated[
     Release | None, typer.Option("--mindspore", help="Whose rules convolutions follow.")
 ]
-Source = Annotated[str | None, flag("--from", "MATRIX:MAP", "The source layout, as in 2,4:1,-1.")]
-Target = Annotated[str | None, flag("--to", "MATRIX:MAP", "The target layout.")]
+Source = Annotated[
+    str | None, option("--from", "The source layout, as in 2,4:1,-1.", metavar="MATRIX:MAP")
+]
+Target = Annotated[str | None, option("--to", "The target layout.", metavar="MATRIX:MAP")]
 AllToAll = Annotated[
     bool | None,
     typer.Option("--alltoall/--no-alltoall", help="Whether redistribution may use AlltoAll."),

@@ -3,8 +3,7 @@
 import sys
 
 from stratckpt.operators.graph import Graph, Node, Operand, Value
-from stratckpt.report.console import say
-from stratckpt.report.infer.parts import show_paragraph
+from stratckpt.report.console import say, say_paragraph
 from stratckpt.text import printable, ranges
 
 
@@ -33,7 +32,7 @@ def show(graph: Graph) -> None:
         operands = ", ".join(str(_reference(operand)) for operand in node.operands)
         say(f"{node.label} = ", (node.op, "bold"), f"({operands}): {_shapes(node)}")
         if details := [f"name={node.name}"] * bool(node.name) + _attributes(node):
-            show_paragraph(" ".join(details), " " * 5)
+            say_paragraph(" ".join(details), " " * 5)
     say(("return ", "bold"), ", ".join(value.label for value in graph.outputs))
 
 

@@ -3,8 +3,7 @@
 from dataclasses import asdict
 
 from stratckpt.operators.conv.exchange import Halos, LegacyExchange, LocalConvolution
-from stratckpt.report.console import say
-from stratckpt.report.infer.parts import show_table
+from stratckpt.report.console import say, say_table
 
 MAX_LISTED_RANKS = 4096
 _MAX_DRAWN = 5
@@ -38,13 +37,13 @@ def show(halos: Halos) -> None:
         legacy = LegacyExchange.of(local.exchange, halos.input_slice)
         sends = zip(legacy.send_rank_ids, legacy.send_shapes, legacy.send_slices, strict=True)
         receipts = zip(legacy.recv_rank_ids, legacy.recv_shapes, strict=True)
-        show_table(
+        say_table(
             ("NeighborExchange", "rank", "shape", "strided slice"),
             [("send", *row) for row in sends] + [("receive", *row, "") for row in receipts],
         )
     else:
         exchange = local.exchange
-        show_table(
+        say_table(
             ("NeighborExchangeV2", "top, bottom, left, right", "ranks, clockwise from the top"),
             [
                 ("send", exchange.send_lens, exchange.send_rank_ids),

@@ -3,9 +3,9 @@
 from stratckpt.core.layout import Layout
 from stratckpt.operators.call import spelled
 from stratckpt.operators.sharding import Sharding, Tensor
-from stratckpt.report.console import say
+from stratckpt.report.console import say, say_table
 from stratckpt.report.infer import halos
-from stratckpt.report.infer.parts import show_notes, show_table
+from stratckpt.report.infer.parts import show_notes
 from stratckpt.text import counted, numbered, ranges
 
 
@@ -56,7 +56,7 @@ def show(sharding: Sharding) -> None:
     repeated = f", with {sharding.repeats} ranks repeating each piece of work"
     say(f"device matrix {list(sharding.mesh.sizes)}", repeated if sharding.repeats > 1 else "")
     say()
-    show_table(
+    say_table(
         ("tensor", "shape", "tensor map", "slice", f"on rank {cluster.rank}"),
         (
             (x.name, x.shape, x.layout.spelled_map, box.shape, box)
@@ -68,7 +68,7 @@ def show(sharding: Sharding) -> None:
         if (mesh := tensor.layout.mesh) != sharding.mesh:
             say(f"{tensor.name} has a device matrix of its own, {list(mesh.sizes)}")
     say()
-    show_table(
+    say_table(
         ("input", "saved matrix", "saved map", "mirror group"),
         (
             (x.name, saved.mesh.sizes, saved.spelled_map, ranges(sharding.mirror_group(x), 4))

@@ -1,8 +1,7 @@
 """The dx and dw pairs of a dump, and the collectives between them."""
 
 from stratckpt.operators.dumps.pairing import Between, Pair, Pairing
-from stratckpt.report.console import say
-from stratckpt.report.infer.parts import show_table
+from stratckpt.report.console import say, say_table
 from stratckpt.text import counted, ranges
 
 
@@ -52,7 +51,7 @@ def _show_pair(pair: Pair, place: str) -> None:
     if not pair.between:
         say("   no collective between them")
         return
-    show_table(
+    say_table(
         ("between", "collective", "ranks", "result", "dw can overlap it"),
         (
             (

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 from stratckpt.operators.redistribution.plan import Cost, Redistribution, Reshape
 from stratckpt.operators.redistribution.steps import Step
-from stratckpt.report.console import say
-from stratckpt.report.infer.parts import show_notes, show_table
+from stratckpt.report.console import say, say_table
+from stratckpt.report.infer.parts import show_notes
 
 
 def document(plan: Redistribution, element_size: int) -> dict[str, object]:
@@ -34,16 +34,16 @@ def show(plan: Redistribution, element_size: int) -> None:
         refined = (unified.shape, unified.source.mesh.sizes)
         if plan.steps and any(row[1:3] != refined for row in rows):
             rows.append(("unified", *refined, maps))
-    show_table(("layout", "shape", "device matrix", "tensor map"), rows)
+    say_table(("layout", "shape", "device matrix", "tensor map"), rows)
     say()
     if not plan.moves:
         say("Every rank already holds its slice: there is nothing to do.")
         return
-    show_table(("step", "what", "primitives"), map(_row, plan.moves))
+    say_table(("step", "what", "primitives"), map(_row, plan.moves))
     say()
     costs = {"in elements": plan.cost, "in bytes, with latency": plan.cost.in_search(element_size)}
     columns = ("forward", "backward", "computation", "memory")
-    show_table(
+    say_table(
         ("cost", *columns),
         ((name, *(f"{_figures(cost)[key]:,}" for key in columns)) for name, cost in costs.items()),
     )

@@ -4,9 +4,9 @@ from stratckpt.operators.cases.split import Split
 from stratckpt.operators.lite.chain import ChainSplit
 from stratckpt.operators.lite.convolution import ConvolutionSplit
 from stratckpt.operators.lite.pieces import Overlap
-from stratckpt.report.console import say
+from stratckpt.report.console import say, say_table
 from stratckpt.report.infer import graph
-from stratckpt.report.infer.parts import show_notes, show_table
+from stratckpt.report.infer.parts import show_notes
 
 
 def document(result: Split) -> dict[str, object]:
@@ -33,7 +33,7 @@ def show(result: Split) -> None:
     spans = [f"{start}:{stop}" for start, stop in pieces.ranges]
     numbers = range(len(spans))
     if isinstance(result, Overlap):
-        show_table(("piece", "range", "size"), zip(numbers, spans, pieces.sizes, strict=True))
+        say_table(("piece", "range", "size"), zip(numbers, spans, pieces.sizes, strict=True))
         return
     if isinstance(result, ChainSplit):
         say("A chain split on ", ("H", "bold"), ", merged by Concat on axis 1")
@@ -46,7 +46,7 @@ def show(result: Split) -> None:
         bias = ["yes" if kept else "no" for kept in result.has_bias]
         columns = [numbers, result.dev_types, spans, result.pad_lists, bias]
     say()
-    show_table(header, zip(*columns, strict=True))
+    say_table(header, zip(*columns, strict=True))
     say()
     graph.show(result.graph)
     show_notes(result.notes)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from stratckpt.operators.call import Call
 from stratckpt.operators.conv.search import Candidate
-from stratckpt.report.console import say
-from stratckpt.report.infer.parts import refusal_document, show_notes, show_table
+from stratckpt.report.console import say, say_table
+from stratckpt.report.infer.parts import refusal_document, show_notes
 from stratckpt.text import counted
 
 
@@ -29,7 +29,7 @@ def show(call: Call, candidates: Sequence[Candidate]) -> None:
     say((call.op, "bold"), f" has {count} on {counted(call.cluster.stage_devices, 'device')}")
     say()
     doomed = any(x.halo_refusal for x in candidates)
-    show_table(
+    say_table(
         ("x", "weight", "computation", "communication", "fails later" if doomed else ""),
         (
             (
