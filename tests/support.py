@@ -61,7 +61,7 @@ def cli(*args, code=0, stdin=None):
 
 
 def assert_golden(name, text):
-    """Compare with tests/golden/NAME. STRATCKPT_UPDATE_GOLDEN=1 rewrites the file instead."""
+    """Compare with tests/golden/NAME, or a whole path. STRATCKPT_UPDATE_GOLDEN=1 rewrites it."""
     path = ROOT / "tests" / "golden" / name
     if os.environ.get("STRATCKPT_UPDATE_GOLDEN"):
         path.parent.mkdir(parents=True, exist_ok=True)
