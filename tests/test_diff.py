@@ -84,6 +84,7 @@ def test_layers_and_their_state_fold():
     fails(*arguments, "--param", "wq", saying=["matches no tensor", "layers."])
 
 
+@pytest.mark.filterwarnings("ignore:leaving out")
 def test_the_verdict_counts_the_bytes_that_a_reshard_writes(tmp_path):
     a, b = RUNS["dp2_mp2_pp2_opt"], RUNS["dp2_mp4"] / "strategy"
     stratckpt.reshard(a, tmp_path, b)

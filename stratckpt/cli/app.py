@@ -1,6 +1,7 @@
 """The `stratckpt` program: its commands, and the one place where failures become exit codes."""
 
 import gc
+import logging
 import os
 import sys
 import warnings
@@ -67,6 +68,8 @@ def _options(
 
     Exits 0 on success, 1 on findings or differences, and 2 when it could not do its job.
     """
+    if not debug:
+        logging.disable()  # Dask logs tracebacks of the failures that are then reported here.
 
 
 @contextmanager

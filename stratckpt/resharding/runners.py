@@ -115,8 +115,9 @@ class _Cluster:
             try:
                 yield futures[future], future.result()
             except (distributed.KilledWorker, distributed.CancelledError) as error:
+                reason, _, _ = str(error).partition("\n")
                 raise StratckptError(
-                    f"the Dask cluster gave up on a task: {error}",
+                    f"the Dask cluster gave up on a task: {reason}",
                     hint="the same command carries on from the ranks that are finished",
                 ) from None
 
