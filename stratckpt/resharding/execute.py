@@ -19,7 +19,7 @@ from stratckpt.weights.index import Extent, WeightFile
 from stratckpt.weights.io import read_range, write_range
 
 _WRITE_BACK_BYTES = 256 << 10
-_EVICTION_LAG = 32 << 20
+_EVICTION_LAG = 8 << 20
 
 
 class _Sink:

@@ -1,7 +1,7 @@
 """Cutting the work into batches of ranks, and those into moves that fit a buffer."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby, zip_longest
 from math import gcd
 from typing import NamedTuple
 
@@ -43,19 +43,25 @@ def batches(tasks: Sequence[Task], at_least: int = 2) -> list[list[Task]]:
 
 
 def moves(files: Sequence[OutputFile], band_bytes: int) -> Iterator[Move]:
-    """In the order of the files' bytes, so that the disk sees nearly sequential writes."""
+    """In the order of each file's bytes, so that the disk sees nearly sequential writes."""
     wanted: dict[tuple[str, Layout], tuple[Entry, dict[int, list[int]]]] = {}
     for number, file in enumerate(files):
         for entry in file.contents.entries:
             _, holders = wanted.setdefault((entry.tensor.name, entry.layout), (entry, {}))
             holders.setdefault(entry.layout.shard_of_rank[file.local_rank], []).append(number)
-    for (tensor, layout, regrouping), holders in wanted.values():
-        grid = layout.grid(tensor.shape)
-        for neighbours in _side_by_side(tensor, layout, holders):
-            shards = [(grid.box(shard), holders[shard]) for shard in neighbours]
-            for part, shift in origins(Box.hull(box for box, _ in shards), regrouping):
-                for band in part.bands(band_bytes // tensor.dtype.size):
-                    yield Move(tensor, band, shift, shards)
+    for entry, holders in wanted.values():
+        runs = _side_by_side(entry.tensor, entry.layout, holders)
+        streams = (_moves_to(entry, {n: holders[n] for n in run}, band_bytes) for run in runs)
+        # Files take turns, since the kernel lets only one thread write to each at a time.
+        yield from filter(None, chain.from_iterable(zip_longest(*streams)))
+
+
+def _moves_to(entry: Entry, holders: Mapping[int, list[int]], band_bytes: int) -> Iterator[Move]:
+    tensor, layout, regrouping = entry
+    shards = [(layout.grid(tensor.shape).box(shard), files) for shard, files in holders.items()]
+    for part, shift in origins(Box.hull(box for box, _ in shards), regrouping):
+        for band in part.bands(band_bytes // tensor.dtype.size):
+            yield Move(tensor, band, shift, shards)
 
 
 def _side_by_side(tensor: Tensor, layout: Layout, wanted: Mapping[int, object]) -> Iterator[range]:

@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 DEFAULT_MEMORY = 64 << 20
 _BUFFERS_PER_THREAD = 4  # The band, the scratch space, and room to compare two of them.
 _MIN_BAND = 1 << 10
-_MAX_BAND = 4 << 20
+_MAX_BAND = 2 << 20  # Larger ones fall out of the processor's cache between read and write.
 _MAX_THREADS = 64
 
 
