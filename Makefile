@@ -18,7 +18,7 @@ lint: .venv/installed-dev
 
 descriptors: .venv/installed-dev
 	$(BIN)/python -m grpc_tools.protoc --proto_path=proto \
-		--descriptor_set_out=stratckpt/formats/descriptors.binpb checkpoint.proto strategy.proto
+		--descriptor_set_out=stratckpt/strategy/descriptors.binpb checkpoint.proto strategy.proto
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

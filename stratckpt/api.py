@@ -9,9 +9,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal
 
+from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.outline import Outline
+from stratckpt.checkpoint.workers import Workers
 from stratckpt.errors import StratckptError, as_stratckpt_error
-from stratckpt.formats.strategies import load_strategy
-from stratckpt.model.strategy import Strategy
+from stratckpt.forms.opening import open_run
 from stratckpt.options import Degrees, Reading, StrPath
 from stratckpt.progress import Progress
 from stratckpt.results import (
@@ -25,10 +27,8 @@ from stratckpt.results import (
     ValueDiff,
     Written,
 )
-from stratckpt.runs.checkpoint import Checkpoint
-from stratckpt.runs.opening import open_run
-from stratckpt.runs.outline import Outline
-from stratckpt.runs.workers import Workers
+from stratckpt.strategy.loading import load_strategy
+from stratckpt.strategy.model import Strategy
 
 _DEFAULTS = Reading()
 _UNCHANGED = Degrees()
@@ -58,7 +58,7 @@ def reshard(
 
     Without `to`, the layouts stay and only the `form` changes. `memory` is in bytes.
     """
-    from stratckpt.resharding import job
+    from stratckpt.workflows import reshard as job
 
     if to is None and form is None:
         raise StratckptError(
@@ -87,8 +87,8 @@ def derive(
     force: bool = False,
 ) -> Written:
     """Write the strategy that the job of `source`, a strategy or a run, has under `degrees`."""
-    from stratckpt import merging
-    from stratckpt.derivation.derive import Deriver
+    from stratckpt.jobs.derivation.derive import Deriver
+    from stratckpt.workflows import merge as merging
 
     strategy, derivation = Deriver(Outline.read(Path(source)), degrees.like).derive(degrees)
     inputs = [Path(path) for path in (source, degrees.like) if path]
@@ -107,7 +107,7 @@ def list_degrees(
     reading: Reading = _DEFAULTS,
 ) -> list[Candidate]:
     """Every setting for this many devices: those that fit come first, the leanest leading."""
-    from stratckpt.derivation.derive import Deriver
+    from stratckpt.jobs.derivation.derive import Deriver
 
     deriver = Deriver(Outline.read(Path(source), reading), degrees.like)
     found = deriver.candidates(devices, degrees)
@@ -129,7 +129,7 @@ def convert(
     progress: Progress = _SILENT,
 ) -> Written:
     """Write a strategy, group or weight file, or a folder of them, in its other encoding."""
-    from stratckpt.conversion import Converter
+    from stratckpt.workflows.convert import Converter
 
     shapes = None if shapes_from is None else Path(shapes_from)
     workers = Workers.within(memory, jobs)
@@ -147,7 +147,7 @@ def merge(
     force: bool = False,
 ) -> Written:
     """Write the strategies of all pipeline stages as one file."""
-    from stratckpt import merging
+    from stratckpt.workflows import merge as merging
 
     return merging.merge_strategies(_paths(sources), Path(output), form, pretty=pretty, force=force)
 
@@ -165,7 +165,7 @@ def merge_weights(
     progress: Progress = _SILENT,
 ) -> Written:
     """Write a run's tensors, whole, to one file."""
-    from stratckpt import merging
+    from stratckpt.workflows import merge as merging
 
     workers = Workers.within(memory, jobs)
     return merging.merge_weights(
@@ -182,7 +182,7 @@ def describe(
     reading: Reading = _DEFAULTS,
 ) -> Summary:
     """What `show` prints. With a glob or a rank, only the tensors meant, with their shards."""
-    from stratckpt.description import summarise
+    from stratckpt.workflows.show import summarise
 
     return summarise(Outline.read(Path(source), reading), Path(source), param, rank)
 
@@ -202,7 +202,7 @@ def validate(
     progress: Progress = _SILENT,
 ) -> Validation:
     """Check files, folders and runs. A corrupt file is a finding, and a missing one an error."""
-    from stratckpt.validation.validator import Validator
+    from stratckpt.workflows.validate.validator import Validator
 
     validator = Validator(devices, deep, reading, Workers.within(memory, jobs), progress)
     return validator.validate(_paths(paths), select, ignore, strict=strict)
@@ -218,7 +218,7 @@ def diff(
     reading_b: Reading = _DEFAULTS,
 ) -> StrategyDiff:
     """How two jobs' strategies differ in meaning, and whether `a`'s weights can serve `b`."""
-    from stratckpt.comparison.strategies import compare_strategies
+    from stratckpt.workflows.diff.strategies import compare_strategies
 
     before, after = Outline.read(Path(a), reading_a), Outline.read(Path(b), reading_b)
     return compare_strategies(before, after, param)
@@ -239,7 +239,7 @@ def diff_values(
     progress: Progress = _SILENT,
 ) -> ValueDiff:
     """Compare two runs' tensors, however they are sharded. Without a tolerance, bit for bit."""
-    from stratckpt.comparison.values import Tolerance, compare_values
+    from stratckpt.workflows.diff.values import Tolerance, compare_values
 
     tolerance, workers = Tolerance(atol, rtol), Workers.within(memory, jobs)
     return compare_values(
@@ -260,7 +260,7 @@ def _target(
         return None, None
     if not isinstance(to, Degrees):
         return load_strategy(Path(to)).require_whole(), None
-    from stratckpt.derivation.derive import Deriver
+    from stratckpt.jobs.derivation.derive import Deriver
 
     outline = Outline.of(source)
     if source.unseen.keys() - outline.shapes.keys():

@@ -10,25 +10,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from stratckpt import api
+from stratckpt.checkpoint.assembly import assemble
+from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.verification import require_checksums, require_consistent
+from stratckpt.checkpoint.workers import Workers
 from stratckpt.errors import StratckptError, as_stratckpt_error
-from stratckpt.formats.saving import require_writable
-from stratckpt.formats.strategies import DescriptionReader, load_strategy
-from stratckpt.model.files import GroupFile
-from stratckpt.model.strategy import Strategy
+from stratckpt.forms.opening import open_run, require_usable
+from stratckpt.forms.ranks import rank_files
 from stratckpt.options import Reading, StrPath
+from stratckpt.planning.plan import note_strings
+from stratckpt.planning.sourcing import source_ranks
+from stratckpt.planning.targeting import Targeting
 from stratckpt.progress import Progress
-from stratckpt.resharding import job
-from stratckpt.resharding.forms.ranks import rank_files
-from stratckpt.resharding.plan import note_strings
-from stratckpt.resharding.single import write_single_files
-from stratckpt.resharding.sourcing import source_ranks
-from stratckpt.resharding.targeting import Targeting
-from stratckpt.runs.assembly import assemble
-from stratckpt.runs.checkpoint import Checkpoint
-from stratckpt.runs.opening import open_run, require_usable
-from stratckpt.runs.verification import require_checksums, require_consistent
-from stratckpt.runs.workers import Workers
+from stratckpt.storage.saving import require_writable
+from stratckpt.strategy.files import GroupFile
+from stratckpt.strategy.loading import DescriptionReader, load_strategy
+from stratckpt.strategy.model import Strategy
 from stratckpt.weights.files import WeightIndexer, weight_format_for
+from stratckpt.workflows import reshard as job
+from stratckpt.writing.single import write_single_files
 
 __all__ = [
     "merge_pipeline_strategys",

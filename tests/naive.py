@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stratckpt.formats.descriptors import message_class
+from stratckpt.strategy.descriptors import message_class
 
 TYPES = {
     "BOOL": ("Bool", "?"),

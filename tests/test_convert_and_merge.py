@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from stratckpt.formats.descriptors import message_class
+from stratckpt.strategy.descriptors import message_class
 from stratckpt.weights import ckpt
 from tests import naive
 from tests.support import PROGRAM, RUNS, SHARED, cli, copy_of, fails, report

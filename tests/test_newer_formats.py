@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from stratckpt.resharding.forms import unified
+from stratckpt.forms import unified
 from tests import naive
 from tests.support import RUNS, cli, copy_of, fails, report
 

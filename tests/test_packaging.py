@@ -40,7 +40,7 @@ def test_the_descriptors_are_compiled_from_proto(tmp_path):
     fresh, names = tmp_path / "fresh", sorted(path.name for path in (ROOT / "proto").iterdir())
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"--descriptor_set_out={fresh}"]
     subprocess.run([*protoc, "--proto_path=.", *names], cwd=ROOT / "proto", check=True)
-    shipped = ROOT / "stratckpt/formats/descriptors.binpb"
+    shipped = ROOT / "stratckpt/strategy/descriptors.binpb"
     first, second = (FileDescriptorSet.FromString(p.read_bytes()) for p in (fresh, shipped))
     assert first == second
 

@@ -116,7 +116,7 @@ def test_merge_pipeline_strategys(tmp_path):
 
 
 def test_unified_safetensors_drops_renames_and_splits(tmp_path, monkeypatch):
-    monkeypatch.setattr("stratckpt.resharding.forms.unified.PART_BYTES", 30_000)
+    monkeypatch.setattr("stratckpt.forms.unified.PART_BYTES", 30_000)
     run = RUNS["dp4_mp2_opt2_dedup"]
 
     def choose(name):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import stratckpt
 from stratckpt.core.box import Box
 from stratckpt.core.layout import Layout
-from stratckpt.model.folding import fold
+from stratckpt.core.patterns import fold
 from tests import naive
 
 MESHES = {

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import stratckpt
-from stratckpt.formats.descriptors import message_class
-from stratckpt.validation.catalogue import rules_matching
+from stratckpt.strategy.descriptors import message_class
+from stratckpt.workflows.validate.catalogue import rules_matching
 from tests import naive
 from tests.naive import Cut, counting
 from tests.support import RUNS, copy_of

@@ -109,11 +109,11 @@ def reshard(
     `stratckpt reshard output --dp 4 --mp 2 --pp 3 -o resumed`
     """
     from stratckpt import api
+    from stratckpt.forms.opening import is_strategy_alone
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.progress import progress_bar
     from stratckpt.report.reshard import print_resharded
     from stratckpt.report.written import print_written
-    from stratckpt.runs.opening import is_strategy_alone
 
     if is_strategy_alone(source):
         if not isinstance(target, Degrees) or form or ranks or dry_run:

@@ -31,12 +31,12 @@ def show(
     `stratckpt show output --param 'layers.0.*'`
     """
     from stratckpt import api
-    from stratckpt.formats.documents import STANDARD_STREAM
-    from stratckpt.formats.saving import require_writable, save_document
     from stratckpt.report import grid
     from stratckpt.report import svg as drawing
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.summary import print_rank, print_summary
+    from stratckpt.storage.documents import STANDARD_STREAM
+    from stratckpt.storage.saving import require_writable, save_document
 
     # The drawing needs the shards, which a glob asks for.
     glob = param or ("*" if svg else None)

@@ -91,7 +91,7 @@ def rules(
     """List the rules of `validate`, or explain one."""
     from stratckpt.report.console import print_json
     from stratckpt.report.rules import markdown, print_rules
-    from stratckpt.validation.catalogue import rules_matching
+    from stratckpt.workflows.validate.catalogue import rules_matching
 
     chosen = rules_matching([code] if code else [])
     if output_format is RuleFormat.JSON:

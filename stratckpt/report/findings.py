@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import PurePath
 from xml.etree import ElementTree
 
+from stratckpt.core.patterns import fold
 from stratckpt.findings import Finding, Severity
-from stratckpt.model.folding import fold
 from stratckpt.report.console import say, say_paragraph
 from stratckpt.results import Validation
 from stratckpt.text import counted, printable, some

@@ -2,10 +2,10 @@
 
 import json
 
+from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.report.console import say, say_lines, say_table, styled
 from stratckpt.report.written import print_derivation
 from stratckpt.results import Resharded
-from stratckpt.runs.folders import WEIGHTS_FOLDER
 from stratckpt.text import byte_size, counted, numbered, ranges
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from stratckpt.core.box import Box
-from stratckpt.model.folding import fold
-from stratckpt.model.names import is_accumulator
+from stratckpt.core.names import is_accumulator
+from stratckpt.core.patterns import fold
 from stratckpt.report.console import console, say, say_paragraph, say_table
 from stratckpt.results import Summary, TensorLayout
 from stratckpt.text import byte_size, counted, dims, ranges, sharding, some

@@ -1,8 +1,8 @@
 """What `convert`, `merge` and a derivation wrote."""
 
-from stratckpt.formats.documents import STANDARD_STREAM
 from stratckpt.report.console import fields_of, print_json, say, say_paragraph
 from stratckpt.results import Derivation, Written
+from stratckpt.storage.documents import STANDARD_STREAM
 from stratckpt.text import byte_size, counted
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from stratckpt.core.box import Shape
 from stratckpt.core.limits import MAX_DIMS, MAX_HEADER_BYTES, MAX_NAME_BYTES, MAX_TENSORS
 from stratckpt.errors import StratckptError
-from stratckpt.formats.documents import FormatError
-from stratckpt.formats.wire import DELIMITED, VARINT, delimited, read_varint, tag, varint
+from stratckpt.storage.documents import FormatError
 from stratckpt.weights import crc
 from stratckpt.weights.dtypes import BY_NAME, INT4, INT4_BY_NIBBLE
 from stratckpt.weights.index import Blueprint, Extent, Index, StoredTensor, TensorInfo
 from stratckpt.weights.io import corrupt, cut_short, read_range
+from stratckpt.weights.wire import DELIMITED, VARINT, delimited, read_varint, tag, varint
 
 RECORD_BYTES = 512 << 20
 _TRAILER_MARK = b"crc_num"

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Protocol
 
 from stratckpt.errors import StratckptError
-from stratckpt.formats.documents import STANDARD_STREAM, WrongKindError
-from stratckpt.formats.kinds import HEAD_BYTES, Kind, kind_of
+from stratckpt.storage.documents import STANDARD_STREAM, WrongKindError
 from stratckpt.weights import ckpt, safetensors
 from stratckpt.weights.index import Blueprint, Extent, Index, TensorInfo, WeightFile, WeightFormat
+from stratckpt.weights.kinds import HEAD_BYTES, Kind, kind_of
 
 SUFFIXES: dict[str, WeightFormat] = {".ckpt": "ckpt", ".safetensors": "safetensors"}
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from stratckpt.errors import concerning
-from stratckpt.formats.documents import FormatError
+from stratckpt.storage.documents import FormatError
 
 
 def read_into(fd: int, buffer: memoryview, offset: int, path: Path) -> None:

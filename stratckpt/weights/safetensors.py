@@ -10,7 +10,7 @@ import orjson
 
 from stratckpt.core.limits import MAX_DIMS, MAX_HEADER_BYTES
 from stratckpt.errors import StratckptError
-from stratckpt.formats.documents import FormatError
+from stratckpt.storage.documents import FormatError
 from stratckpt.weights import crc
 from stratckpt.weights.dtypes import BY_CODE, INT4, INT4_BY_NIBBLE, DType
 from stratckpt.weights.index import Blueprint, Extent, Index, StoredTensor, TensorInfo

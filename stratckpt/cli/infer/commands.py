@@ -194,10 +194,10 @@ def overlap(
     output_format: FormatOption = Format.TEXT,
 ) -> None:
     """Pair the backward dx and dw MatMuls of a dump, and show the collectives between them."""
-    from stratckpt.formats.documents import read_document
     from stratckpt.operators.dumps.pairing import pair_gradients
     from stratckpt.operators.dumps.parser import parse_dump
     from stratckpt.report.infer import overlap as overlap_report
+    from stratckpt.storage.documents import read_document
 
     parsed = parse_dump(read_document(dump).decode(errors="replace"), dump)
     _print(overlap_report, output_format, pair_gradients(parsed, lazy_inline=lazy_inline))
@@ -217,10 +217,10 @@ def _print(report: ModuleType, output_format: str, *result: object) -> None:
 @contextmanager
 def _answering(where: object, output_format: str) -> Iterator[None]:
     """A refusal is an answer, and goes to standard output. Other faults gain the case's name."""
-    from stratckpt.formats.documents import SchemaError
     from stratckpt.operators.errors import Refused
     from stratckpt.report.console import print_json
     from stratckpt.report.infer.parts import refusal_document, show_refusal
+    from stratckpt.storage.documents import SchemaError
 
     try:
         yield

@@ -82,7 +82,7 @@ AllToAll = Annotated[
 
 def load_case(path: Path | None, flags: Mapping[str, Any]) -> tuple[Any, object]:
     """The document, and what to call it in messages: nothing, if it is all flags."""
-    from stratckpt.formats.documents import parse_json, read_document
+    from stratckpt.storage.documents import parse_json, read_document
 
     if path is None:
         return overlaid({}, flags), ""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from stratckpt.errors import warn
-from stratckpt.formats.documents import check_schema
 from stratckpt.operators.call import Call, as_strategy
 from stratckpt.operators.cases.shapes import read_shape
 from stratckpt.operators.cluster import Cluster
@@ -14,6 +13,7 @@ from stratckpt.operators.errors import CaseError
 from stratckpt.operators.family import REPEATS_LAST, Family
 from stratckpt.operators.infer import family_of, suggestion
 from stratckpt.operators.names import Naming
+from stratckpt.storage.documents import check_schema
 from stratckpt.text import counted
 
 _SCHEMA = "infer-op"

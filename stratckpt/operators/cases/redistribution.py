@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from stratckpt.core.layout import Layout
-from stratckpt.formats.documents import check_schema
 from stratckpt.operators.cases.shapes import read_shape
 from stratckpt.operators.cluster import Cluster
 from stratckpt.operators.errors import CaseError
 from stratckpt.operators.names import Naming
 from stratckpt.operators.redistribution.plan import Redistribution, redistribute
 from stratckpt.operators.sharding import Tensor
+from stratckpt.storage.documents import check_schema
 
 
 @dataclass(frozen=True)

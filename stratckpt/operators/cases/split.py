@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stratckpt.formats.documents import check_schema
 from stratckpt.operators.cases.shapes import read_shape
 from stratckpt.operators.errors import CaseError
 from stratckpt.operators.lite.chain import ChainSplit, Link, split_chain
@@ -14,6 +13,7 @@ from stratckpt.operators.lite.convolution import (
     split_convolution,
 )
 from stratckpt.operators.lite.pieces import Overlap
+from stratckpt.storage.documents import check_schema
 
 Split = ConvolutionSplit | ChainSplit | Overlap
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from stratckpt.formats.documents import FormatError
+from stratckpt.storage.documents import FormatError
 
 _NODE_START = re.compile(r"\s+(?:(%\d+)(?:\(.*?\))? = |(?=Return\())")
 _NODE_END = re.compile(r"\s*(?:#|: \(|$)")

@@ -1,0 +1,79 @@
+"""The scalars that say how far training has come."""
+
+import struct
+from collections.abc import Mapping
+
+from stratckpt.checkpoint.model import Checkpoint, Tensor
+from stratckpt.checkpoint.reader import Reader
+from stratckpt.core.box import Box, Shape
+from stratckpt.errors import StratckptError
+from stratckpt.weights.dtypes import BY_NAME
+
+COUNTERS: dict[str, tuple[str, Shape]] = {
+    "epoch_num": ("Int64", ()),
+    "step_num": ("Int64", ()),
+    "global_step": ("Int32", (1,)),
+    "loss_scale": ("Float32", ()),
+    "global_batch_size": ("Int64", ()),
+}
+"""Each with the type and shape that MindFormers saves it in."""
+
+
+_STRUCT_FORMATS = dict(
+    zip(
+        ["I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "F32", "F64"],
+        "bhiqBHIQefd",
+        strict=True,
+    )
+)
+
+
+def read_counter(checkpoint: Checkpoint, name: str) -> int | float | None:
+    tensor = checkpoint.tensors.get(name)
+    if not tensor or tensor.nbytes != tensor.dtype.size or tensor.dtype.code not in _STRUCT_FORMATS:
+        return None
+    if (data := tensor.content) is None:
+        if not any(placement.is_complete for placement in tensor.placements):
+            return None
+        [(_, copy)] = tensor.stored_pieces(Box.whole(tensor.shape))
+        with Reader(tensor.nbytes) as reader:
+            data = bytes(reader.read_stored(copy.file, name, 0, reader.band.view(tensor.nbytes)))
+    value: int | float = struct.unpack(f"<{_STRUCT_FORMATS[tensor.dtype.code]}", data)[0]
+    return value
+
+
+def whole_number(checkpoint: Checkpoint, name: str) -> int | None:
+    """A counter, if it is there and counts."""
+    value = read_counter(checkpoint, name)
+    return int(value) if value is not None and value >= 0 and float(value).is_integer() else None
+
+
+def counter_tensor(name: str, value: float) -> Tensor:
+    type_name, shape = COUNTERS[name]
+    dtype = BY_NAME[type_name]
+    number = value if type_name == "Float32" else int(value)
+    try:
+        content = struct.pack(f"<{_STRUCT_FORMATS[dtype.code]}", number)
+    except (struct.error, OverflowError):
+        raise StratckptError(f"{name} is {value}, which {type_name} cannot hold") from None
+    return Tensor(name, dtype, shape, has_layout=False, content=content)
+
+
+def add_counters(checkpoint: Checkpoint, values: Mapping[str, float]) -> None:
+    """Supply counters that a checkpoint lacks. One that it has is never overridden."""
+    for name, value in values.items():
+        if name not in COUNTERS:
+            raise StratckptError(
+                f"{name!r} is not a counter", hint=f"those are {', '.join(COUNTERS)}"
+            )
+        if not 0 <= value < 2**31 or (name != "loss_scale" and value != int(value)):
+            raise StratckptError(f"{name} cannot be {value}")
+        saved = read_counter(checkpoint, name)
+        if saved is None:
+            checkpoint.tensors[name] = counter_tensor(name, value)
+        elif saved != value:
+            raise StratckptError(
+                f"it was saved with {name} {saved}, not {value:g}",
+                where=checkpoint.path,
+                hint="leave the option out: a resume needs the saved job's value",
+            )

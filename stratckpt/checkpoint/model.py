@@ -1,0 +1,173 @@
+"""Whole tensors, and the files that store their shards."""
+
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
+from pathlib import Path
+from typing import NamedTuple
+
+from stratckpt.core.box import Box, Shape
+from stratckpt.core.layout import Layout
+from stratckpt.findings import Problem
+from stratckpt.strategy.model import Strategy
+from stratckpt.weights.dtypes import DType
+from stratckpt.weights.index import WeightFile, WeightFormat
+
+
+class Step(NamedTuple):
+    epoch: int
+    step: int
+
+    def __str__(self) -> str:
+        return f"{self.epoch}_{self.step}"
+
+
+class Copy(NamedTuple):
+    """One rank's stored copy of a shard."""
+
+    rank: int
+    file: WeightFile
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """A layout on particular ranks. Tensors that are stored alike share one."""
+
+    layout: Layout
+    ranks: Sequence[int]
+    """The global rank of each local rank."""
+    files: Sequence[WeightFile | None]
+    """For each local rank, the file with its shard. None if lost, or saved by a replica."""
+
+    @cached_property
+    def copies(self) -> tuple[tuple[Copy, ...], ...]:
+        """For each shard, its stored copies in rank order."""
+        return tuple(
+            tuple(Copy(self.ranks[r], file) for r in holders if (file := self.files[r]))
+            for holders in self.layout.holders
+        )
+
+    @cached_property
+    def files_by_shard(self) -> tuple[tuple[WeightFile, ...], ...]:
+        return tuple(tuple(copy.file for copy in copies) for copies in self.copies)
+
+    @cached_property
+    def is_complete(self) -> bool:
+        return all(self.copies)
+
+    @cached_property
+    def first_copies(self) -> "Placement":
+        """Without each shard's later replicas."""
+        firsts = {copies[0].rank for copies in self.copies if copies}
+        pairs = zip(self.ranks, self.files, strict=True)
+        return replace(self, files=[file if rank in firsts else None for rank, file in pairs])
+
+    def holders(self, shard: int) -> list[int]:
+        return [self.ranks[rank] for rank in self.layout.holders[shard]]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    name: str
+    dtype: DType
+    shape: Shape
+    placements: tuple[Placement, ...] = ()
+    """Several for a parameter that pipeline stages share."""
+    has_layout: bool = True
+    """False where nothing says how it is cut, so that it is taken to be whole on each rank."""
+    shape_is_stated: bool = True
+    """False where the shape is only a shard's times the cuts."""
+    content: bytes | None = None
+    """The value of a counter that no weight file stores."""
+    stored_as: str | None = None
+    """Its name in the files, if it has been given another."""
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.size
+
+    @property
+    def is_scalar(self) -> bool:
+        """A counter or a hyperparameter: one element, and no layout."""
+        return not self.has_layout and self.nbytes == self.dtype.size
+
+    def from_first_copies(self) -> "Tensor":
+        """For replicas that may differ, where it matters which one is read."""
+        complete = [placement for placement in self.placements if placement.is_complete]
+        return replace(
+            self, placements=tuple(p.first_copies for p in complete[:1] or self.placements)
+        )
+
+    def stored_pieces(
+        self, box: Box, allowed: Container[WeightFile] | None = None
+    ) -> Iterator[tuple[Box, Copy]]:
+        """The shards that meet `box`, each with its first copy in an `allowed` file."""
+        for placement in self.placements:
+            grid = placement.layout.grid(self.shape)
+            found = [
+                (shard, _first_allowed(placement.copies[shard], allowed))
+                for shard in grid.overlapping(box)
+            ]
+            if all(copy for _, copy in found):
+                return ((grid.box(shard), copy) for shard, copy in found if copy)
+        raise LookupError(f"no file holds {self.name}{box}")
+
+
+@dataclass
+class Checkpoint:
+    path: Path
+    kind: str
+    """What people call this form, such as "Checkpoint 2.0"."""
+    files: Mapping[WeightFile, int]
+    """Each with the rank that saved it."""
+    tensors: dict[str, Tensor]
+    devices: int = 1
+    strategy: Strategy | None = None
+    step: Step | None = None
+    restart: int = 0
+    prefix: str = "checkpoint"
+    lost_ranks: Sequence[int] = ()
+    unseen: dict[str, Sequence[int]] = field(default_factory=dict)
+    """Tensors that are in no file at hand, each with the lost ranks that may hold it."""
+    extras: dict[str, int] = field(default_factory=dict)
+    """Checkpoint 2.0's progress figures that a run has no tensor for."""
+    row_cuts_are_ambiguous: bool = False
+    """Whether a cut of dim 0 may as well be the optimizer's as the model's."""
+    problems: list[Problem] = field(default_factory=list)
+    """What is wrong with it, as far as the headers show."""
+
+    @property
+    def format(self) -> WeightFormat:
+        return next((file.index.format for file in self.files), "safetensors")
+
+    @property
+    def paths(self) -> list[Path]:
+        """All that was read, which must never be written to."""
+        strategies = self.strategy.files if self.strategy else ()
+        return [self.path, *(file.path for file in self.files), *(f.path for f in strategies)]
+
+    @property
+    def has_checksums(self) -> bool:
+        return any(file.index.checksum is not None for file in self.files)
+
+    @cached_property
+    def strings(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for file in reversed(list(self.files)):
+            found |= file.index.strings
+        return dict(sorted(found.items()))
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """Of all its tensors, and of those that its strategy lists."""
+        listed = self.strategy.parameters if self.strategy else ()
+        return frozenset([*self.tensors, *self.unseen, *listed])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+def _first_allowed(copies: Iterable[Copy], allowed: Container[WeightFile] | None) -> Copy | None:
+    return next((copy for copy in copies if allowed is None or copy.file in allowed), None)

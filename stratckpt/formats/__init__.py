@@ -1,1 +1,0 @@
-"""Strategy files, group files and other small documents, to and from bytes."""

@@ -1,0 +1,1 @@
+"""MindFormers' Checkpoint 2.0."""

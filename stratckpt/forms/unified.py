@@ -1,0 +1,53 @@
+"""Unified safetensors: whole tensors in parts of similar size, with an index."""
+
+import heapq
+from collections.abc import Sequence
+
+import orjson
+
+from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.errors import warn
+from stratckpt.forms.parts import HYPER_PARAMETERS, NAME_MAP
+from stratckpt.planning.plan import Entry, OutputFile, Plan, Task, contents_for
+
+PART_BYTES = 3 << 30
+_NEEDED_TO_RESUME = ("epoch_num", "step_num", "loss_scale", "global_batch_size")
+
+
+def plan_unified(source: Checkpoint, entries: Sequence[Entry]) -> Plan:
+    scalars = [entry for entry in entries if entry.tensor.is_scalar]
+    weights = [entry for entry in entries if not entry.tensor.is_scalar]
+    absent = [name for name in _NEEDED_TO_RESUME if name not in source.tensors]
+    if 0 < len(absent) < len(_NEEDED_TO_RESUME):
+        warn(
+            f"to resume training from this folder MindFormers needs {', '.join(absent)}, which the "
+            "source lacks; --global-batch-size and --counter NAME=VALUE add them"
+        )
+    hyper = OutputFile(HYPER_PARAMETERS, contents_for(source, "safetensors", scalars))
+    tasks = []
+    weight_map: dict[str, str] = {}
+    for number, part in enumerate(_balanced(weights)):
+        contents = contents_for(source, "safetensors", part, with_strings=False)
+        file = OutputFile(f"part{number}.safetensors", contents)
+        weight_map |= {entry.tensor.name: file.name for entry in part}
+        # A stage of its own, since parts have no reads to share.
+        tasks.append(Task(number, (file,) if number else (file, hyper), stage=number))
+    total = sum(entry.tensor.nbytes for entry in weights)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    return Plan(
+        tasks, {NAME_MAP: orjson.dumps(index, option=orjson.OPT_SORT_KEYS | orjson.OPT_INDENT_2)}
+    )
+
+
+def _balanced(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """The largest tensor left goes to the smallest part."""
+    total = sum(entry.tensor.nbytes for entry in entries)
+    parts: list[list[Entry]] = [
+        [] for _ in range(max(1, min(len(entries), -(-total // PART_BYTES))))
+    ]
+    sizes = [(0, number) for number in range(len(parts))]
+    for entry in sorted(entries, key=lambda entry: (-entry.tensor.nbytes, entry.tensor.name)):
+        size, number = sizes[0]
+        parts[number].append(entry)
+        heapq.heapreplace(sizes, (size + entry.tensor.nbytes, number))
+    return parts

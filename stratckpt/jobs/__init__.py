@@ -1,0 +1,1 @@
+"""A job's parallelism: read from evidence, and turned into layouts."""

@@ -1,0 +1,1 @@
+"""Where each tensor goes, and which files that makes. Pure: no I/O."""

@@ -1,0 +1,208 @@
+"""Deciding where each source tensor goes under a target strategy. None is dropped or guessed at."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from stratckpt.checkpoint.coverage import require_seen
+from stratckpt.checkpoint.model import Checkpoint, Tensor
+from stratckpt.core import names
+from stratckpt.core.layout import Layout
+from stratckpt.core.mesh import LayoutError
+from stratckpt.errors import StratckptError, warn
+from stratckpt.options import Reading
+from stratckpt.planning.plan import Entry
+from stratckpt.strategy.model import Families, Strategy
+from stratckpt.strategy.spec import LayoutSpec, saved_layout
+from stratckpt.text import counted, some
+from stratckpt.views.fusion import Fusion
+
+
+@dataclass(frozen=True)
+class Assignment:
+    strategy: Strategy
+    """The target, with any map that JSON flattened nested again."""
+    entries: Mapping[int, list[Entry]]
+    """By stage."""
+    unseen: Mapping[int, list[str]]
+    """By stage, the tensors that it needs and that only other machines have."""
+
+    def require_in_view(self, source: Checkpoint, stages: Iterable[int]) -> None:
+        require_seen(source, [name for stage in stages for name in self.unseen[stage]])
+
+
+class Targeting:
+    def __init__(
+        self, source: Checkpoint, reading: Reading, *, keep_unlisted: bool = False
+    ) -> None:
+        self.source = source
+        self.reading = reading
+        self.keep_unlisted = keep_unlisted
+        self.fusion = Fusion.parse(source, reading.fused, reading.fused_fixed)
+
+    def unsharded(self, choose: Callable[[str], bool | str] | None = None) -> list[Entry]:
+        """Every tensor whole, for a single file or a unified folder."""
+        tensors = self.source.tensors
+        _note_accumulators(list(filter(names.is_accumulator, tensors)))
+        entries: dict[str, Entry] = {}
+        for name, tensor in tensors.items():
+            if names.is_accumulator(name) or not (choice := choose(name) if choose else name):
+                continue
+            _note_ids(name, self._source_spec(name), None)
+            entry = self._entry(tensor, Layout.replicated(len(tensor.shape)))
+            if isinstance(choice, str) and choice != name:
+                entry = entry._replace(tensor=replace(entry.tensor, name=choice, stored_as=name))
+            if entries.setdefault(entry.tensor.name, entry) is not entry:
+                raise StratckptError(f"two tensors would be named {entry.tensor.name}")
+        return list(entries.values())
+
+    def assign(self, target: Strategy) -> Assignment:
+        target = self._fitted(target)
+        family = Families(target, self.source.names | target.parameters.keys())
+        self._require_parameters(target, family)
+        entries: dict[int, list[Entry]] = {stage: [] for stage in target.stages or [0]}
+        unseen: dict[int, list[str]] = {stage: [] for stage in entries}
+        unlisted, accumulators = [], []
+        for name, tensor in self.source.tensors.items():
+            if specs := _target_specs(family, name):
+                for stage, spec in specs.items():
+                    entries[stage].append(self._entry(tensor, self._layout(tensor, spec, target)))
+            elif names.is_accumulator(name):
+                accumulators.append(name)
+            else:
+                unlisted.append(tensor)
+        for name in self.source.unseen:
+            everywhere = [] if names.is_accumulator(name) else entries
+            for stage in _target_specs(family, name) or everywhere:
+                unseen[stage].append(name)
+        self._require_reason_for(unlisted, target, family)
+        _note_accumulators(accumulators)
+        for tensor in unlisted:
+            entry = self._entry(tensor, Layout.replicated(len(tensor.shape), target.stage_devices))
+            for stage_entries in entries.values():
+                stage_entries.append(entry)
+        return Assignment(target, entries, unseen)
+
+    def _entry(self, tensor: Tensor, layout: Layout) -> Entry:
+        regrouping = self.fusion.regrouping(tensor, layout.mesh_cuts[0] if layout.ndim else 1)
+        if self.reading.replicas == "first" or names.is_per_rank(tensor.name):
+            tensor = tensor.from_first_copies()
+        return Entry(tensor, layout, regrouping)
+
+    def _layout(self, tensor: Tensor, spec: LayoutSpec, target: Strategy) -> Layout:
+        _note_ids(tensor.name, self._source_spec(tensor.name), spec)
+        return saved_layout(tensor.name, _fit(tensor, spec, target))
+
+    def _source_spec(self, name: str) -> LayoutSpec | None:
+        specs = self.source.strategy.parameters.get(name, {}) if self.source.strategy else {}
+        return next(iter(specs.values()), None)
+
+    def _fitted(self, target: Strategy) -> Strategy:
+        def fitted(name: str, spec: LayoutSpec) -> LayoutSpec:
+            own = names.parameter_of(name, self.source.names) or name
+            if tensor := self.source.tensors.get(name) or self.source.tensors.get(own):
+                return _fit(tensor, spec, target)
+            listed = self._source_spec(own)
+            return spec.regrouped(listed.ndim) if listed and listed.ndim < spec.ndim else spec
+
+        return target.with_specs(fitted)
+
+    def _require_parameters(self, target: Strategy, family: Families) -> None:
+        absent = sorted(
+            target.parameters.keys() - self.source.tensors.keys() - self.source.unseen.keys()
+        )
+        state = [name for name in absent if names.is_optimizer_state(name, family.known)]
+        if parameters := sorted(set(absent) - set(state), key=names.natural_order):
+            message = (
+                f"{counted(len(parameters), 'parameter')} that the source lacks: {some(parameters)}"
+            )
+            if not self.reading.allow_missing:
+                raise StratckptError(
+                    f"the target lists {message}",
+                    where=target.path,
+                    hint="check that both are one model's; --allow-missing goes on without them",
+                )
+            warn(f"going on without {message}")
+        state = [name for name in state if not names.is_accumulator(name)]
+        if state and self.reading.optimizer:
+            warn(f"the source lacks optimizer state that the target lists: {some(state)}")
+
+    def _require_reason_for(
+        self, unlisted: list[Tensor], target: Strategy, family: Families
+    ) -> None:
+        """The target may cut a tensor that it does not list, or have lost the stage that does."""
+        trained = {names.parameter_of(name, family.known) for name in self.source.tensors}
+        patterns = set(map(names.pattern_of, target.parameters))
+
+        def is_doubtful(tensor: Tensor) -> bool:
+            if tensor.has_layout:
+                return tensor.placements[0].layout.shards > 1 or not names.is_per_rank(tensor.name)
+            # Where the source's strategy omits it too, it is whole in both jobs.
+            is_weight = tensor.name in trained or names.pattern_of(tensor.name) in patterns
+            return self.source.strategy is None and is_weight
+
+        doubtful = [tensor.name for tensor in unlisted if is_doubtful(tensor)]
+        doubtful = [name for name in doubtful if not names.parameter_of(name, family.known)]
+        if not doubtful or not target.stages:
+            return
+        message = (
+            f"no layout for {counted(len(doubtful), 'parameter')} of the source: {some(doubtful)}"
+        )
+        if not self.keep_unlisted:
+            raise StratckptError(
+                f"the target has {message}",
+                where=target.path,
+                hint="a later stage's strategy file may be missing. Frozen parameters get a layout "
+                "with only_trainable_params=False; --keep-unlisted puts them whole on every rank",
+            )
+        warn(f"the target has {message}; they go whole to every rank")
+
+
+def _target_specs(family: Families, name: str) -> Mapping[int, LayoutSpec]:
+    """Only a job that lists accumulators has them."""
+    is_unwanted = names.is_accumulator(name) and name not in family.strategy.parameters
+    return {} if is_unwanted else family.specs(name)
+
+
+def _fit(tensor: Tensor, spec: LayoutSpec, target: Strategy) -> LayoutSpec:
+    try:
+        return spec.fitted(tensor.shape)
+    except LayoutError as error:
+        hint = error.hint or "pick degrees that divide it; `stratckpt infer degrees` lists them"
+        raise StratckptError(
+            f"{tensor.name}: {error.message}", where=target.path, hint=hint
+        ) from None
+
+
+def _note_accumulators(left_out: list[str]) -> None:
+    if left_out:
+        warn(
+            f"leaving out {counted(len(left_out), 'gradient accumulator')} (accu_grads.*), which "
+            "the target does not have; they are scratch space"
+        )
+
+
+def _note_ids(name: str, source: LayoutSpec | None, target: LayoutSpec | None) -> None:
+    """Rows move by position, which is right only if each keeps the id that looks it up."""
+    before, after = _id_shifts(source), _id_shifts(target)
+    if before == after:
+        return
+    if source and target and source.is_manual and target.is_manual:
+        raise StratckptError(
+            f"{name}: the target's indices_offset {list(target.indices_offset)} would give rows "
+            f"other ids than the source's {list(source.indices_offset)}",
+            hint="use manual splits that agree on each row's id",
+        )
+    warn(f"{name}: a manual split's ids are not its row numbers; rows are kept in order")
+
+
+def _id_shifts(spec: LayoutSpec | None) -> dict[int, int]:
+    """The rows at which id minus row number changes, with its new value."""
+    shifts, current = {}, 0
+    if spec and spec.is_manual:
+        for row, first_id in zip(
+            [0, *accumulate(spec.split_shape)], spec.indices_offset, strict=False
+        ):
+            if first_id - row != current:
+                shifts[row] = current = first_id - row
+    return shifts

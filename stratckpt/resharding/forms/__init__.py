@@ -1,1 +1,0 @@
-"""The forms that an output can take. Each only lists files and what goes in them."""

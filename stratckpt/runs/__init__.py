@@ -1,1 +1,0 @@
-"""Saved training state in any of its forms, as one `Checkpoint` of whole tensors."""

@@ -1,0 +1,1 @@
+"""Every access to a file or an object."""

@@ -1,0 +1,1 @@
+"""Strategy and group files: what they say, valid or not, and their two encodings."""

@@ -1,0 +1,1 @@
+"""Ways to see a checkpoint: under other names, in another row order, or edited."""

@@ -1,0 +1,167 @@
+"""Whether two runs hold the same tensors, compared a band at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from stratckpt.checkpoint.counters import COUNTERS, read_counter
+from stratckpt.checkpoint.model import Checkpoint, Tensor
+from stratckpt.checkpoint.reader import Reader
+from stratckpt.checkpoint.replicas import Inspection
+from stratckpt.checkpoint.workers import Workers
+from stratckpt.core import names
+from stratckpt.core.box import Box
+from stratckpt.core.fused import origins
+from stratckpt.errors import StratckptError
+from stratckpt.findings import Fault
+from stratckpt.forms.opening import open_run
+from stratckpt.options import Reading
+from stratckpt.progress import Progress
+from stratckpt.results import TensorDiff, ValueDiff
+from stratckpt.text import dims
+from stratckpt.views.fusion import Fusion, groups_of
+from stratckpt.weights import numbers
+
+Side = tuple[Path, Reading]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    absolute: float = 0
+    relative: float = 0
+
+    def __post_init__(self) -> None:
+        if not (self.absolute >= 0 and self.relative >= 0):
+            raise StratckptError("a tolerance is a number of at least 0")
+
+
+class _Band(NamedTuple):
+    a: Tensor
+    b: Tensor
+    box: Box
+    shift: int
+    """How many rows further on it lies in `a`, whose fused rows may be in another order."""
+
+
+class _Mismatch(NamedTuple):
+    tensor: Tensor
+    elements: int
+    first: tuple[int, ...]
+    largest: float
+
+
+def compare_values(
+    side_a: Side,
+    side_b: Side,
+    glob: str | None,
+    tolerance: Tolerance,
+    workers: Workers,
+    progress: Progress,
+) -> ValueDiff:
+    a, b = (open_run(path, replace(how, allow_missing=True)) for path, how in (side_a, side_b))
+    known = {name for run in (a, b) for name in (*run.tensors, *run.strings)}
+    if glob is not None:
+        names.require_match(glob, known, "--param")
+    chosen = {name for name in known if glob is None or names.selects(glob, name, known)}
+
+    differences = [found for name in chosen if (found := _by_headers(name, a, b))]
+    settled = {difference.name for difference in differences}
+    pairs = [
+        (a.tensors[name].from_first_copies(), b.tensors[name].from_first_copies())
+        for name in sorted((chosen & a.tensors.keys() & b.tensors.keys()) - settled)
+        if not _are_equal_counters(name, a, b)
+    ]
+    for run, (_, reading) in ((a, side_a), (b, side_b)):
+        differences += _between_replicas(run, chosen, reading, workers, progress)
+
+    fusion = Fusion.parse(a, side_a[1].fused, side_a[1].fused_fixed)
+    bands = (
+        _Band(x, y, box, shift)
+        for x, y in pairs
+        for part, shift in origins(Box.whole(x.shape), fusion.regrouping(x, groups_of(b, y)))
+        for box in part.bands(workers.band_bytes // x.dtype.size)
+    )
+
+    def compare(reader: Reader, band: _Band) -> _Mismatch | None:
+        progress.advance(band.box.size * band.a.dtype.size)
+        return _mismatch(reader, band, tolerance)
+
+    total = sum(x.nbytes for x, _ in pairs)
+    progress.start("comparing", total)
+    for _, mismatches in groupby(workers.run(compare, bands), key=lambda one: one.tensor):
+        differences.append(_summed(list(mismatches)))
+    differences.sort(key=lambda difference: names.natural_order(difference.name))
+    return ValueDiff(tuple(differences), len(chosen & a.tensors.keys() & b.tensors.keys()), total)
+
+
+def _by_headers(name: str, a: Checkpoint, b: Checkpoint) -> TensorDiff | None:
+    in_a, in_b = (name in run.tensors or name in run.strings for run in (a, b))
+    if in_a != in_b:
+        # Accumulators are scratch space, and a change of format asks for the batch size.
+        if names.is_accumulator(name) or name == "global_batch_size":
+            return None
+        return TensorDiff(
+            name, "only_a" if in_a else "only_b", f"only in {(a if in_a else b).path}"
+        )
+    if name in a.strings or name in b.strings:
+        texts = a.strings.get(name), b.strings.get(name)
+        detail = " → ".join("a tensor" if text is None else repr(text[:80]) for text in texts)
+        return None if texts[0] == texts[1] else TensorDiff(name, "string", detail)
+    x, y = a.tensors[name], b.tensors[name]
+    if _are_equal_counters(name, a, b):
+        return None
+    if x.shape != y.shape:
+        return TensorDiff(name, "shape", f"shape {dims(x.shape)} → {dims(y.shape)}")
+    if x.dtype != y.dtype:
+        return TensorDiff(name, "dtype", f"{x.dtype.name} → {y.dtype.name}")
+    return None
+
+
+def _are_equal_counters(name: str, a: Checkpoint, b: Checkpoint) -> bool:
+    """Checkpoint 2.0 keeps them as JSON numbers, which have no type or shape."""
+    if name not in COUNTERS or all(run.tensors[name].content is None for run in (a, b)):
+        return False
+    return read_counter(a, name) == read_counter(b, name)
+
+
+def _between_replicas(
+    run: Checkpoint, chosen: set[str], reading: Reading, workers: Workers, progress: Progress
+) -> Iterator[TensorDiff]:
+    """One copy of each shard is compared across runs, so the others must equal that one."""
+    if reading.replicas == "first":
+        return
+    tensors = [tensor for name, tensor in run.tensors.items() if name in chosen]
+    for problem in Inspection(run, workers, every_byte=True).copies(tensors, progress):
+        if problem.fault is not Fault.PER_RANK_STATE:
+            yield TensorDiff(problem.item, "replicas", f"in {run.path}, {problem.message}")
+
+
+def _mismatch(reader: Reader, band: _Band, tolerance: Tolerance) -> _Mismatch | None:
+    a = reader.read(band.a, band.box.shifted(band.shift))
+    b = reader.read(band.b, band.box, into=reader.other_band)
+    dtype, count, first, largest = band.a.dtype, 0, 0, 0.0
+    for (at, x), (_, y) in zip(numbers.chunks(a), numbers.chunks(b), strict=True):
+        if not (places := np.flatnonzero(x != y)).size:
+            continue
+        gaps = numbers.distance(x[places], y[places], dtype)
+        if tolerance.absolute or tolerance.relative:
+            scale = np.nan_to_num(numbers.magnitude(y[places], dtype), posinf=0)
+            beyond = ~(gaps <= tolerance.absolute + tolerance.relative * scale)
+            places, gaps = places[beyond], gaps[beyond]
+        if places.size:
+            first = first if count else at + int(places[0])
+            count, largest = count + places.size, float(np.maximum(largest, gaps.max()))
+    return _Mismatch(band.a, count, band.box.index_at(first), largest) if count else None
+
+
+def _summed(mismatches: list[_Mismatch]) -> TensorDiff:
+    tensor, _, first, _ = mismatches[0]
+    count = sum(one.elements for one in mismatches)
+    largest = float(np.max([one.largest for one in mismatches]))
+    size = tensor.nbytes // tensor.dtype.size
+    detail = f"{count:,} of {size:,} differ, first at {list(first)}, by at most {largest:.6g}"
+    return TensorDiff(tensor.name, "values", detail, count, first, largest)

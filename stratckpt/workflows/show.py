@@ -1,0 +1,101 @@
+"""`show`: a job's layouts as plain data."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from stratckpt.checkpoint.outline import Outline
+from stratckpt.core import names
+from stratckpt.core.box import Shape
+from stratckpt.core.layout import Layout
+from stratckpt.core.mesh import LayoutError
+from stratckpt.errors import StratckptError
+from stratckpt.jobs.derivation.setting import setting_of
+from stratckpt.results import OperatorStrategy, Shard, StageSummary, Summary, TensorLayout
+from stratckpt.strategy.model import Stage
+from stratckpt.strategy.spec import saved_layout
+
+
+def summarise(outline: Outline, path: Path, glob: str | None, rank: int | None) -> Summary:
+    strategy, checkpoint = outline.strategy, outline.checkpoint
+    own = None if rank is None else strategy.stage_of(rank)
+    stages = [stage for number, stage in strategy.stages.items() if own in (None, number)]
+    if glob is not None:
+        names.require_match(glob, strategy.parameters, "--param")
+    stored = [*checkpoint.tensors, *checkpoint.strings] if checkpoint else []
+    return Summary(
+        source=path,
+        kind=checkpoint.kind if checkpoint else "strategy",
+        step=str(checkpoint.step) if checkpoint and checkpoint.step else None,
+        devices=strategy.devices,
+        setting=setting_of(strategy),
+        bytes=checkpoint.nbytes if checkpoint else None,
+        rank=rank,
+        stages=tuple(_stage(outline, stage) for stage in stages),
+        parameters=tuple(one for stage in stages for one in _layouts(outline, stage, glob, rank)),
+        operators=tuple(
+            OperatorStrategy(*operator)
+            for stage in stages
+            for operator in stage.operator_items()
+            if glob is None or names.matches(operator.parameter, [glob])
+        ),
+        without_layout=tuple(name for name in stored if name not in strategy.parameters),
+    )
+
+
+def _stage(outline: Outline, stage: Stage) -> StageSummary:
+    ranks = outline.strategy.ranks(stage.number)
+    meshes = tuple(sorted({spec.dev_matrix or (1,) for spec in stage.parameters.values()}))
+    counts = len(stage.parameters), len(stage.operators)
+    size = outline.rank_bytes(stage) if stage.parameters else None
+    return StageSummary(stage.number, ranks[0], ranks[-1], meshes, *counts, size)
+
+
+def _layouts(
+    outline: Outline, stage: Stage, glob: str | None, rank: int | None
+) -> Iterator[TensorLayout]:
+    tensors = outline.checkpoint.tensors if outline.checkpoint else {}
+    first_rank = outline.strategy.ranks(stage.number)[0]
+    for name in sorted(stage.parameters, key=names.natural_order):
+        if glob is not None and not names.matches(name, [glob]):
+            continue
+        parameter = names.parameter_of(name, stage.parameters)
+        if parameter and not outline.stores(name):
+            continue
+        spec = stage.parameters[name]
+        layout = saved_layout(name, spec)
+        try:
+            is_asked_for = glob is not None or rank is not None
+            shards = _shards(layout, spec.shape, first_rank, rank) if is_asked_for else ()
+        except LayoutError as error:
+            raise StratckptError(f"{name}: {error.message}", where=stage.path) from None
+        yield TensorLayout(
+            name=name,
+            stage=stage.number,
+            dev_matrix=layout.mesh.sizes or (1,),
+            tensor_map=tuple(x if isinstance(x, int) else tuple(x) for x in layout.spelled_map),
+            cuts=layout.mesh_cuts,
+            optimizer_shards=layout.optimizer_shards,
+            manual_split=layout.row_blocks,
+            shape=spec.shape,
+            dtype=tensors[name].dtype.name if name in tensors else None,
+            state_of=parameter,
+            shards=shards,
+        )
+
+
+@lru_cache(maxsize=256)
+def _shards(
+    layout: Layout, shape: Shape | None, first_rank: int, rank: int | None
+) -> tuple[Shard, ...]:
+    """All of a tensor's shards, or the one that `rank` holds."""
+    # A tensor with one element per part has each shard's position for its box.
+    positions = Layout(layout.mesh, layout.tensor_map, layout.optimizer_shards).grid(layout.cuts)
+    numbers = range(layout.shards) if rank is None else [layout.shard_of_rank[rank - first_rank]]
+    shards = []
+    for number in numbers:
+        box = None if shape is None else layout.grid(shape).box(number)
+        ranks = tuple(first_rank + holder for holder in layout.holders[number])
+        part = positions.box(number).start
+        shards.append(Shard(part, box.start if box else None, box.stop if box else None, ranks))
+    return tuple(shards)

@@ -1,0 +1,53 @@
+"""Checking strategy and group files."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from stratckpt.errors import StratckptError
+from stratckpt.findings import Fault, Finding, Problem, ProblemError
+from stratckpt.storage.documents import SchemaError, WrongKindError
+from stratckpt.strategy.files import StrategyFile
+from stratckpt.strategy.model import Strategy, distinct_files
+from stratckpt.strategy.spec import LayoutSpec
+from stratckpt.workflows.validate.registry import finding_for
+from stratckpt.workflows.validate.rules.files import FILE
+from stratckpt.workflows.validate.rules.layouts import LAYOUT
+from stratckpt.workflows.validate.rules.stages import JOB, Job
+
+
+def check_job(
+    path: Path, files: Sequence[StrategyFile], devices: int | None, *, is_whole: bool
+) -> Iterator[Finding]:
+    for file in distinct_files(files):
+        yield from FILE.findings(file)
+        for name, spec in file.parameters:
+            for finding in _layout_findings(spec):
+                yield replace(finding, file=str(file.path), item=name)
+    strategy = Strategy.of(path, files)
+    is_whole = is_whole or any(file.is_merged for file in files)
+    yield from map(finding_for, strategy.conflicts)
+    if is_whole:
+        yield from map(finding_for, strategy.missing_stages())
+    yield from JOB.findings(Job(strategy, is_whole, devices))
+
+
+def findings_from(error: StratckptError, path: Path) -> Iterator[Finding]:
+    """What stopped a reader, as findings."""
+    if isinstance(error, ProblemError):
+        yield finding_for(error.problem)
+        return
+    problem = Problem(error.message, error.where or path, hint=error.hint, fault=Fault.UNREADABLE)
+    if isinstance(error, SchemaError):
+        for item, message in error.faults:
+            yield finding_for(replace(problem, item=item, message=message, fault=Fault.SCHEMA))
+    elif isinstance(error, WrongKindError):
+        yield finding_for(replace(problem, fault=Fault.WRONG_KIND))
+    else:
+        yield finding_for(problem)
+
+
+@lru_cache(maxsize=1024)
+def _layout_findings(spec: LayoutSpec) -> tuple[Finding, ...]:
+    return tuple(LAYOUT.findings(spec))

@@ -1,0 +1,134 @@
+"""RUN and DAT: what the readers find in weights, and would stop `reshard`."""
+
+from stratckpt.findings import Fault
+from stratckpt.workflows.validate.registry import WARNING, fault_rule
+
+fault_rule(
+    "RUN001",
+    Fault.MISSING_SHARDS,
+    """No file holds some shard of a tensor.
+
+    A run saved with remove_redundancy has each shard only once, which is enough.
+    """,
+)
+fault_rule(
+    "RUN002",
+    Fault.SHARD_MISMATCH,
+    """A shard does not have the shape or type that its layout implies.
+
+    Nearly always the strategy is from another launch than the weights: each launch overwrites
+    output/strategy.
+    """,
+)
+fault_rule(
+    "RUN003",
+    Fault.EXTRA_RANKS,
+    """There are weights of more ranks than the strategy covers.
+
+    The last stage's strategy files are missing, or the strategy is a smaller job's.
+    """,
+)
+fault_rule(
+    "RUN004",
+    Fault.LOST_RANKS,
+    """A rank's weights are missing, but all its shards have replicas.
+
+    Nothing is lost, and `reshard` can write the rank again. The job cannot resume until then.
+    """,
+    WARNING,
+)
+fault_rule(
+    "RUN005",
+    Fault.MISSING_PARAMETER,
+    """The strategy lists a parameter that no weight file has.
+
+    Optimizer state and gradient accumulators may be absent.
+    """,
+)
+fault_rule(
+    "RUN006",
+    Fault.UNLISTED_SLICE,
+    """A tensor is sliced, but has no layout.
+
+    By default MindSpore leaves frozen parameters out of the strategy, and then nothing says how
+    to join their slices. The sign is that a sample of the ranks' copies differs.
+    """,
+)
+fault_rule(
+    "RUN007",
+    Fault.MIXED_STEPS,
+    """The ranks' files are not of one save.
+
+    No step is on all ranks, their counters differ, or the folders hold several runs' files.
+    """,
+)
+fault_rule(
+    "RUN008",
+    Fault.INCOMPLETE_STEP,
+    """The latest step lacks shards, and an earlier one is whole.
+
+    Training probably stopped while saving. The earlier step is the one that is checked, and the
+    one that other commands read.
+    """,
+    WARNING,
+)
+fault_rule(
+    "RUN009",
+    Fault.UNFINISHED,
+    """A folder is still being written, or its writer was stopped.
+
+    The same `reshard` command carries on. A Checkpoint 2.0 folder is unfinished until it has
+    latest_checkpointed_iteration.txt.
+    """,
+)
+fault_rule(
+    "RUN010",
+    Fault.NO_STRATEGY,
+    """Rank folders have no strategy beside them.
+
+    Each file is then checked only by itself. Give --strategy to check how they fit together.
+    """,
+    WARNING,
+)
+fault_rule(
+    "DAT001",
+    Fault.CHECKSUM,
+    """A file's bytes do not match its checksum.
+
+    Only files saved with crc_check have one.
+    """,
+)
+fault_rule(
+    "DAT002",
+    Fault.REPLICAS_DIFFER,
+    """Ranks that should hold the same shard hold different bytes.
+
+    Either the strategy is not this run's, or a file is corrupt. Gradient accumulators, BatchNorm
+    statistics and random state differ by nature, and pass.
+    """,
+)
+fault_rule(
+    "DAT003",
+    Fault.TIED_COPIES_DIFFER,
+    """Pipeline stages hold different values of a parameter that they share.
+
+    The copies were not synchronised before saving, or are from different steps.
+    """,
+)
+fault_rule(
+    "DAT004",
+    Fault.SAVED_WHOLE,
+    """Shards that should differ are equal.
+
+    The tensors were saved whole, as integrated_save does, or cut less often than the strategy
+    says. Constant tensors pass.
+    """,
+)
+fault_rule(
+    "DAT005",
+    Fault.NOT_FINITE,
+    """A tensor holds NaN or infinity.
+
+    Training had diverged by this step. For a model that stores an infinite mask, ignore this rule.
+    """,
+)

@@ -1,0 +1,1 @@
+"""Carrying out a plan: check the source, write the files, and commit them."""
