@@ -6,20 +6,15 @@ Each imports its own part of the package, so that a quick command starts quickly
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
 from typing import Literal
 
-from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.checkpoint.outline import Outline
 from stratckpt.checkpoint.workers import Workers
-from stratckpt.errors import StratckptError, as_stratckpt_error
-from stratckpt.forms.opening import open_run
+from stratckpt.errors import StratckptError
 from stratckpt.options import Degrees, Reading, StrPath
 from stratckpt.progress import Progress
 from stratckpt.results import (
     Candidate,
-    Derivation,
-    Form,
+    FormName,
     Resharded,
     StrategyDiff,
     Summary,
@@ -27,21 +22,22 @@ from stratckpt.results import (
     ValueDiff,
     Written,
 )
-from stratckpt.strategy.loading import load_strategy
-from stratckpt.strategy.model import Strategy
+from stratckpt.storage.location import Location, locate
+from stratckpt.workflows import command
+from stratckpt.workflows.sources import read_outline
 
 _DEFAULTS = Reading()
 _UNCHANGED = Degrees()
 _SILENT = Progress()
 
 
-@as_stratckpt_error()
+@command
 def reshard(
     run: StrPath,
-    output: StrPath,
+    output: StrPath | None = None,
     to: StrPath | Degrees | None = None,
     *,
-    form: Form | None = None,
+    form: FormName | None = None,
     reading: Reading = _DEFAULTS,
     ranks: Collection[int] | None = None,
     counters: Mapping[str, float] | None = None,
@@ -53,30 +49,34 @@ def reshard(
     memory: int | None = None,
     scheduler: str | None = None,
     progress: Progress = _SILENT,
+    devices: int | None = None,
+    link: bool = False,
 ) -> Resharded:
     """Write `run` to the folder `output`, for the strategy `to` or one derived from degrees.
 
     Without `to`, the layouts stay and only the `form` changes. `memory` is in bytes.
     """
-    from stratckpt.workflows import reshard as job
+    from stratckpt.workflows import reshard as workflow
+    from stratckpt.writing.sequence import Execution
 
-    if to is None and form is None:
-        raise StratckptError(
-            "there is no target", hint="give --to STRATEGY, degrees such as --mp 2, or --as"
-        )
-    writing = job.Writing(
-        form, ranks, counters or {}, keep_unlisted, remove_redundancy, scheduler, dry_run, force
+    if output is None and not dry_run:
+        raise StratckptError("there is no output", hint="name one; only --dry-run needs none")
+    writing = workflow.Writing(
+        to=to,
+        form=form,
+        devices=devices,
+        ranks=ranks,
+        counters=counters or {},
+        keep_unlisted=keep_unlisted,
+        remove_redundancy=remove_redundancy,
+        force=force,
     )
-    workers = Workers.within(memory, jobs)
-    # A cluster's workers start in folders of their own.
-    path = Path(run).absolute() if scheduler else Path(run)
-    source = open_run(path, reading, in_part=ranks is not None)
-    target, derivation = _target(source, to)
-    result = job.reshard(source, target, Path(output), reading, writing, workers, progress)
-    return replace(result, derivation=derivation)
+    execution = Execution(Workers(memory, jobs), progress, scheduler, link, dry_run)
+    folder = None if output is None else locate(output)
+    return workflow.reshard(locate(run), folder, reading, writing, execution)
 
 
-@as_stratckpt_error()
+@command
 def derive(
     source: StrPath,
     output: StrPath,
@@ -85,20 +85,20 @@ def derive(
     form: Literal["json", "protobuf"] | None = None,
     pretty: bool = False,
     force: bool = False,
+    reading: Reading = _DEFAULTS,
 ) -> Written:
     """Write the strategy that the job of `source`, a strategy or a run, has under `degrees`."""
-    from stratckpt.jobs.derivation.derive import Deriver
-    from stratckpt.workflows import merge as merging
+    from stratckpt.workflows.merge import save_strategy
+    from stratckpt.workflows.target import deriver_for
 
-    strategy, derivation = Deriver(Outline.read(Path(source)), degrees.like).derive(degrees)
-    inputs = [Path(path) for path in (source, degrees.like) if path]
-    written = merging.save_strategy(
-        strategy, Path(output), form, pretty=pretty, force=force, sources=inputs
+    strategy, derivation = deriver_for(read_outline(locate(source), reading), degrees).derive(
+        degrees
     )
+    written = save_strategy(strategy, locate(output), form, pretty=pretty, force=force)
     return replace(written, derivation=derivation)
 
 
-@as_stratckpt_error()
+@command
 def list_degrees(
     source: StrPath,
     devices: int,
@@ -107,14 +107,14 @@ def list_degrees(
     reading: Reading = _DEFAULTS,
 ) -> list[Candidate]:
     """Every setting for this many devices: those that fit come first, the leanest leading."""
-    from stratckpt.jobs.derivation.derive import Deriver
+    from stratckpt.workflows.target import deriver_for
 
-    deriver = Deriver(Outline.read(Path(source), reading), degrees.like)
+    deriver = deriver_for(read_outline(locate(source), reading), degrees)
     found = deriver.candidates(devices, degrees)
     return sorted(found, key=lambda one: (one.obstacle is not None, one.bytes_per_rank or 0))
 
 
-@as_stratckpt_error()
+@command
 def convert(
     source: StrPath,
     output: StrPath,
@@ -130,14 +130,15 @@ def convert(
 ) -> Written:
     """Write a strategy, group or weight file, or a folder of them, in its other encoding."""
     from stratckpt.workflows.convert import Converter
+    from stratckpt.writing.sequence import Execution
 
-    shapes = None if shapes_from is None else Path(shapes_from)
-    workers = Workers.within(memory, jobs)
-    converter = Converter(form, shapes, pretty, verify, force, workers, progress)
-    return converter.convert(Path(source), Path(output))
+    shapes = None if shapes_from is None else locate(shapes_from)
+    execution = Execution(Workers(memory, jobs), progress)
+    converter = Converter(form, shapes, pretty, Reading(verify=verify), force, execution)
+    return converter.convert(locate(source), locate(output))
 
 
-@as_stratckpt_error()
+@command
 def merge(
     sources: StrPath | Sequence[StrPath],
     output: StrPath,
@@ -149,10 +150,12 @@ def merge(
     """Write the strategies of all pipeline stages as one file."""
     from stratckpt.workflows import merge as merging
 
-    return merging.merge_strategies(_paths(sources), Path(output), form, pretty=pretty, force=force)
+    return merging.merge_strategies(
+        _paths(sources), locate(output), form, pretty=pretty, force=force
+    )
 
 
-@as_stratckpt_error()
+@command
 def merge_weights(
     run: StrPath,
     output: StrPath,
@@ -166,28 +169,28 @@ def merge_weights(
 ) -> Written:
     """Write a run's tensors, whole, to one file."""
     from stratckpt.workflows import merge as merging
+    from stratckpt.writing.sequence import Execution
 
-    workers = Workers.within(memory, jobs)
-    return merging.merge_weights(
-        Path(run), Path(output), form, reading, workers, progress, force=force
-    )
+    execution = Execution(Workers(memory, jobs), progress)
+    return merging.merge_weights(locate(run), locate(output), form, reading, execution, force=force)
 
 
-@as_stratckpt_error()
+@command
 def describe(
     source: StrPath,
     *,
     param: str | None = None,
     rank: int | None = None,
     reading: Reading = _DEFAULTS,
+    devices: int | None = None,
 ) -> Summary:
     """What `show` prints. With a glob or a rank, only the tensors meant, with their shards."""
     from stratckpt.workflows.show import summarise
 
-    return summarise(Outline.read(Path(source), reading), Path(source), param, rank)
+    return summarise(read_outline(locate(source), reading), locate(source), param, rank)
 
 
-@as_stratckpt_error()
+@command
 def validate(
     paths: StrPath | Sequence[StrPath],
     *,
@@ -204,11 +207,11 @@ def validate(
     """Check files, folders and runs. A corrupt file is a finding, and a missing one an error."""
     from stratckpt.workflows.validate.validator import Validator
 
-    validator = Validator(devices, deep, reading, Workers.within(memory, jobs), progress)
+    validator = Validator(devices, deep, reading, Workers(memory, jobs), progress)
     return validator.validate(_paths(paths), select, ignore, strict=strict)
 
 
-@as_stratckpt_error()
+@command
 def diff(
     a: StrPath,
     b: StrPath,
@@ -216,15 +219,16 @@ def diff(
     param: str | None = None,
     reading_a: Reading = _DEFAULTS,
     reading_b: Reading = _DEFAULTS,
+    devices: int | None = None,
 ) -> StrategyDiff:
     """How two jobs' strategies differ in meaning, and whether `a`'s weights can serve `b`."""
     from stratckpt.workflows.diff.strategies import compare_strategies
 
-    before, after = Outline.read(Path(a), reading_a), Outline.read(Path(b), reading_b)
+    before, after = read_outline(locate(a), reading_a), read_outline(locate(b), reading_b)
     return compare_strategies(before, after, param)
 
 
-@as_stratckpt_error()
+@command
 def diff_values(
     a: StrPath,
     b: StrPath,
@@ -241,32 +245,15 @@ def diff_values(
     """Compare two runs' tensors, however they are sharded. Without a tolerance, bit for bit."""
     from stratckpt.workflows.diff.values import Tolerance, compare_values
 
-    tolerance, workers = Tolerance(atol, rtol), Workers.within(memory, jobs)
+    tolerance, workers = Tolerance(atol, rtol), Workers(memory, jobs)
     return compare_values(
-        (Path(a), reading_a), (Path(b), reading_b), param, tolerance, workers, progress
+        (locate(a), reading_a), (locate(b), reading_b), param, tolerance, workers, progress
     )
 
 
-def _paths(paths: StrPath | Sequence[StrPath]) -> list[Path]:
+def _paths(paths: StrPath | Sequence[StrPath]) -> list[Location]:
     if not paths:
         raise StratckptError("no paths were given")
-    return [Path(paths)] if isinstance(paths, str | PathLike) else [Path(path) for path in paths]
-
-
-def _target(
-    source: Checkpoint, to: StrPath | Degrees | None
-) -> tuple[Strategy | None, Derivation | None]:
-    if to is None:
-        return None, None
-    if not isinstance(to, Degrees):
-        return load_strategy(Path(to)).require_whole(), None
-    from stratckpt.jobs.derivation.derive import Deriver
-
-    outline = Outline.of(source)
-    if source.unseen.keys() - outline.shapes.keys():
-        raise StratckptError(
-            "this machine cannot see every tensor's shape, so it might derive another target",
-            where=source.path,
-            hint="derive it once, with `stratckpt reshard STRATEGY -o FILE …`, and give --to FILE",
-        )
-    return Deriver(outline, to.like).derive(to)
+    return (
+        [locate(paths)] if isinstance(paths, str | PathLike) else [locate(path) for path in paths]
+    )

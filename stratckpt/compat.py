@@ -5,30 +5,32 @@ A script that uses them changes one import. Where MindSpore would return wrong w
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from stratckpt import api
 from stratckpt.checkpoint.assembly import assemble
-from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.checkpoint.verification import require_checksums, require_consistent
+from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.checkpoint.workers import Workers
-from stratckpt.errors import StratckptError, as_stratckpt_error
-from stratckpt.forms.opening import open_run, require_usable
+from stratckpt.errors import StratckptError
+from stratckpt.forms.form import Request
+from stratckpt.forms.opening import form_named, open_run, require_usable
 from stratckpt.forms.ranks import rank_files
 from stratckpt.options import Reading, StrPath
-from stratckpt.planning.plan import note_strings
+from stratckpt.planning.plan import Plan, Task, note_strings
 from stratckpt.planning.sourcing import source_ranks
 from stratckpt.planning.targeting import Targeting
-from stratckpt.progress import Progress
-from stratckpt.storage.saving import require_writable
+from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.files import GroupFile
-from stratckpt.strategy.loading import DescriptionReader, load_strategy
+from stratckpt.strategy.loading import StrategyReader, load_strategy
 from stratckpt.strategy.model import Strategy
+from stratckpt.views.building import renamed
+from stratckpt.views.fusion import Fusion
 from stratckpt.weights.files import WeightIndexer, weight_format_for
-from stratckpt.workflows import reshard as job
-from stratckpt.writing.single import write_single_files
+from stratckpt.workflows import command
+from stratckpt.workflows.reshard import Writing, write_folder
+from stratckpt.writing.output import LooseFiles
+from stratckpt.writing.sequence import Execution, write
 
 __all__ = [
     "merge_pipeline_strategys",
@@ -40,7 +42,7 @@ __all__ = [
 ]
 
 
-@as_stratckpt_error()
+@command
 def transform_checkpoints(
     src_checkpoints_dir: StrPath,
     dst_checkpoints_dir: StrPath,
@@ -51,16 +53,18 @@ def transform_checkpoints(
     output_format: str = "ckpt",
 ) -> None:
     """Write `rank_N/{ckpt_prefix}N.{output_format}` for every target rank. None means unsplit."""
-    source = open_run(Path(src_checkpoints_dir), _reading(src_strategy_file))
+    source = open_run(locate(src_checkpoints_dir), _reading(src_strategy_file))
     target = _strategy(dst_strategy_file)
     paths = {
-        rank: Path(dst_checkpoints_dir, f"rank_{rank}", f"{ckpt_prefix}{rank}.{output_format}")
+        rank: locate(dst_checkpoints_dir)
+        / f"rank_{rank}"
+        / (f"{ckpt_prefix}{rank}.{output_format}")
         for rank in range(target.devices)
     }
     _write_ranks(source, target, paths, process_num if process_num > 1 else None)
 
 
-@as_stratckpt_error()
+@command
 def transform_checkpoint_by_rank(
     rank_id: int,
     checkpoint_files_map: Mapping[int, StrPath],
@@ -72,16 +76,16 @@ def transform_checkpoint_by_rank(
     if not checkpoint_files_map:
         raise StratckptError("checkpoint_files_map is empty")
     indexer = WeightIndexer()
-    files = {rank: indexer(Path(path)) for rank, path in sorted(checkpoint_files_map.items())}
+    files = {rank: indexer(locate(path)) for rank, path in sorted(checkpoint_files_map.items())}
     strategy = _strategy(src_strategy_file) if src_strategy_file else None
     source = assemble(next(iter(files.values())).path, strategy, files)
     require_usable(source, Reading(), in_part=True)
     target = _strategy(dst_strategy_file)
     target.stage_of(rank_id)
-    _write_ranks(source, target, {rank_id: Path(save_checkpoint_file_name)}, None)
+    _write_ranks(source, target, {rank_id: locate(save_checkpoint_file_name)}, None)
 
 
-@as_stratckpt_error()
+@command
 def rank_list_for_transform(
     rank_id: int, src_strategy_file: StrPath | None = None, dst_strategy_file: StrPath | None = None
 ) -> list[int]:
@@ -94,7 +98,7 @@ def merge_pipeline_strategys(src_strategy_dirs: StrPath, dst_strategy_file: StrP
     api.merge(src_strategy_dirs, dst_strategy_file, force=True)
 
 
-@as_stratckpt_error()
+@command
 def unified_safetensors(
     src_dir: StrPath,
     src_strategy_file: StrPath | None,
@@ -108,30 +112,33 @@ def unified_safetensors(
     """Write the unified folder. Removed redundancy is recognised whatever the flag says."""
     step = re.search(r"([0-9]+_)?[0-9]+$", file_suffix or "")
     reading = replace(_reading(src_strategy_file), step=step[0] if step else None)
-    source = open_run(Path(src_dir), reading)
+    source = open_run(locate(src_dir), reading)
     if odd := [file for file in source.files if not file.path.stem.endswith(file_suffix or "")]:
         raise StratckptError(f"this step's file does not end in {file_suffix!r}", where=odd[0].path)
-    writing = job.Writing("unified", force=True, choose=choice_func, doubts_only_warn=True)
+    viewed = _chosen(source.from_first_copies(all_tensors=False), choice_func)
+    fusion = Fusion.parse(viewed, (), ())
+    request = Request(viewed, Targeting(viewed, reading, fusion).unsharded(), "unified")
+    fusion.require_fused_order(only_warn=True)
+    plan = form_named("unified").plan(request)
 
-    def write(how: job.Writing) -> list[int]:
-        workers = Workers.within()
-        result = job.reshard(source, None, Path(dst_dir), reading, how, workers, Progress())
-        return [part.rank for part in result.ranks]
+    def write_parts(parts: Sequence[int] | None) -> None:
+        writing = Writing(form="unified", ranks=parts, force=True)
+        write_folder(source, request, plan, locate(dst_dir), reading, writing, Execution())
 
     if not split_dst_file:
-        write(writing)
+        write_parts(None)
         return
     if len(split_dst_file) != 2 or not 1 <= split_dst_file[0] <= split_dst_file[1]:
         raise StratckptError(f"split_dst_file is {split_dst_file}; expected (i, n), 1 <= i <= n")
     machine, machines = split_dst_file
-    if own := write(replace(writing, dry_run=True))[machine - 1 :: machines]:
-        write(replace(writing, ranks=own))
+    if own := range(len(plan.tasks))[machine - 1 :: machines]:
+        write_parts(own)
 
 
-@as_stratckpt_error()
+@command
 def restore_group_info_list(group_info_file_name: StrPath) -> list[int]:
     """The ranks that hold the same weights as the one that saved this group file."""
-    file = DescriptionReader().read(Path(group_info_file_name))
+    file = StrategyReader().read(locate(group_info_file_name))
     if not isinstance(file, GroupFile) or not file.restore_ranks:
         raise StratckptError("it has no ckpt_restore_rank_list", where=file.path)
     return list(file.restore_ranks)
@@ -142,26 +149,35 @@ def _reading(strategy: StrPath | None) -> Reading:
 
 
 def _strategy(path: StrPath | None) -> Strategy:
-    return load_strategy(Path(path)).require_whole() if path else Strategy(Path(), {})
+    return load_strategy(locate(path)).require_whole() if path else Strategy(Location(), {})
 
 
 def _write_ranks(
-    source: Checkpoint, target: Strategy, paths: Mapping[int, Path], jobs: int | None
+    source: Checkpoint, target: Strategy, paths: Mapping[int, Location], jobs: int | None
 ) -> None:
     file_format = weight_format_for(next(iter(paths.values())), None, "ckpt")
-    targeting = Targeting(source, Reading())
-    assignment = targeting.assign(target)
-    targeting.fusion.settle_doubts(only_warn=True)
+    viewed = source.from_first_copies(all_tensors=False)
+    fusion = Fusion.parse(viewed, (), ())
+    assignment = Targeting(viewed, Reading(), fusion).assign(target)
+    fusion.require_fused_order(only_warn=True)
     assignment.require_in_view(source, {target.stage_of(rank) for rank in paths})
     note_strings(source.strings, file_format)
-    for path in paths.values():
-        require_writable(path, force=True, sources=source.paths)
-    workers, progress = Workers.within(jobs=jobs), Progress()
-    require_checksums(source.files, workers, progress)
-    require_consistent(source, Reading(), workers, progress)
-    files = [
-        (source, file._replace(name=str(paths[rank])))
-        for _, rank, file in rank_files(source, assignment, file_format)
+    tasks = [
+        Task(rank, (file._replace(name=str(paths[rank])),), stage=stage)
+        for stage, rank, file in rank_files(viewed, assignment, file_format)
         if rank in paths
     ]
-    write_single_files(files, workers, progress)
+    plan, execution = Plan(tasks), Execution(Workers(jobs=jobs))
+    write(source, plan, tasks, LooseFiles(plan, force=True), Reading(), execution)
+
+
+def _chosen(source: Checkpoint, choose: Callable[[str], bool | str] | None) -> Checkpoint:
+    """With only the tensors that `choose` keeps, under the names that it gives them."""
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in source.tensors.items():
+        if choice := choose(name) if choose else name:
+            name = choice if isinstance(choice, str) else name
+            if name in tensors:
+                raise StratckptError(f"two tensors would be named {name}")
+            tensors[name] = renamed(tensor, name)
+    return replace(source, tensors=tensors)

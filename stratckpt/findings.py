@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from pathlib import Path
 
 from stratckpt.errors import StratckptError
 
@@ -32,12 +31,15 @@ class Fault(Enum):
     PER_RANK_STATE = auto()
     SAVED_WHOLE = auto()
     NOT_FINITE = auto()
+    UNLIKE_RECORD = auto()
+    MIXED_OUTPUT = auto()
 
 
 @dataclass(frozen=True, slots=True)
 class Problem:
     message: str
-    file: Path | str
+    file: object
+    """A location, or its name."""
     item: str = ""
     """The tensor, operator, group or JSON path within the file."""
     actual: object = None
@@ -54,14 +56,37 @@ class Problem:
 
 
 class ProblemError(StratckptError):
-    """A problem that stopped a reader, kept whole for `validate` to report."""
+    """Problems that stopped a reader. The message gives the first, and `validate` lists all."""
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem.text, where=problem.file, hint=problem.hint)
+    def __init__(self, problem: Problem, *others: Problem) -> None:
+        more = f" (and {len(others)} more)" if others else ""
+        super().__init__(problem.text + more, where=problem.file, hint=problem.hint)
         self.problem = problem
+        self.problems = (problem, *others)
 
-    def __reduce__(self) -> tuple[type["ProblemError"], tuple[Problem]]:
-        return type(self), (self.problem,)
+
+class FormatError(ProblemError):
+    """A file that cannot be read: empty, cut short, corrupt or encrypted."""
+
+    fault = Fault.UNREADABLE
+
+    def __init__(self, message: str, *, where: object, hint: str = "") -> None:
+        super().__init__(Problem(message, where, hint=hint, fault=self.fault))
+
+
+class WrongKindError(FormatError):
+    """A file of another kind than the one asked for."""
+
+    fault = Fault.WRONG_KIND
+
+
+class SchemaError(FormatError):
+    """A document that parses, but lacks fields or has wrong ones."""
+
+    def __init__(self, faults: list[tuple[str, str]], *, where: object, hint: str = "") -> None:
+        """Each fault is a path in the document, and what is wrong there."""
+        problems = (Problem(text, where, at, hint=hint, fault=Fault.SCHEMA) for at, text in faults)
+        ProblemError.__init__(self, *problems)
 
 
 class Severity(str, Enum):

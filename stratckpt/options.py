@@ -25,6 +25,8 @@ class Reading:
     fused: Sequence[str] = ()
     """Each is "GLOB=RATIO"."""
     fused_fixed: Sequence[str] = ()
+    config: StrPath | None = None
+    """The YAML of the job that saved it."""
 
     def __post_init__(self) -> None:
         if self.replicas not in ("sample", "full", "first"):
@@ -44,9 +46,15 @@ class Degrees:
     opt_threshold_kib: int | None = None
     stage_layers: Sequence[int] = ()
     like: StrPath | None = None
+    ep: int | None = None
+    cp: int | None = None
+    interleave: int | None = None
+    offset: int | Sequence[int] | Sequence[Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
-        counts: dict[str, object] = {"dp": self.dp, "mp": self.mp, "pp": self.pp}
+        counts: dict[str, object] = {
+            name: getattr(self, name) for name in ("dp", "mp", "pp", "ep", "cp", "interleave")
+        }
         if self.opt_shard not in ("full", "off"):
             counts["opt_shard"] = self.opt_shard
         for name, count in counts.items():

@@ -6,7 +6,9 @@ from typing import Literal
 
 from stratckpt.findings import Finding, Severity
 
-Form = Literal["ckpt", "safetensors", "unified", "checkpoint2"]
+Place = Path | str
+"""A local path, or a URL."""
+FormName = Literal["ckpt", "safetensors", "unified", "checkpoint2"]
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,10 @@ class RankPlan:
 
 @dataclass(frozen=True)
 class Resharded:
-    source: Path
-    output: Path
-    form: Form
+    source: Place
+    output: Place
+    """Empty for a dry run that was given none."""
+    form: FormName
     step: str | None
     """As EPOCH_STEP."""
     source_devices: int
@@ -71,8 +74,8 @@ class Resharded:
     ranks: tuple[RankPlan, ...]
     awaited_ranks: tuple[int, ...]
     """Those that other commands must write before the output is whole."""
-    free_bytes: int
-    """On the output's disk, beforehand."""
+    free_bytes: int | None
+    """On the output's disk, beforehand. None for object storage, and without an output."""
     dry_run: bool
     setting: Setting
     derivation: Derivation | None = None
@@ -87,7 +90,7 @@ class Resharded:
 class Written:
     """The outcome of a conversion or a merge."""
 
-    files: tuple[Path, ...]
+    files: tuple[Place, ...]
     bytes: int
     summary: str
     derivation: Derivation | None = None
@@ -150,7 +153,7 @@ class OperatorStrategy:
 
 @dataclass(frozen=True)
 class Summary:
-    source: Path
+    source: Place
     kind: str
     step: str | None
     devices: int

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 DATA = ROOT / "tests" / "data"
 EXAMPLES = ROOT / "examples"
 SHARED = ROOT.parent / "shared"
+RECORD = ".stratckpt-record"
 ORACLE = os.environ.get("STRATCKPT_ORACLE")
 """A Python interpreter that can import MindSpore and run its compiler."""
 
@@ -92,4 +93,6 @@ def copy_of(name, folder):
 
 
 def snapshot(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    """Every file but an output's record, which says how and from where it was written."""
+    files = (p for p in folder.rglob("*") if p.is_file() and p.parent.name != RECORD)
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}

@@ -239,6 +239,24 @@ def _(folder, is_bad):
     return folder / "checkpoint"
 
 
+@case("RUN011")
+def _(folder, is_bad):
+    stratckpt.reshard(small_run(folder / "source"), folder / "out", form="safetensors")
+    path = naive.rank_file(folder / "out", 1)
+    path.write_bytes(path.read_bytes()[:-1] + b"!" if is_bad else path.read_bytes())
+    return folder / "out"
+
+
+@case("RUN012")
+def _(folder, is_bad):
+    for rank in (0, 1):
+        tensors, node = {"w": counting(8, 4, start=rank * is_bad)}, folder / f"node_{rank}"
+        source = naive.save_run(node / "source", tensors, {"w": ROWS})
+        stratckpt.reshard(source, node / "out", form="ckpt", ranks=[rank])
+        shutil.copytree(node / "out", folder / "out", dirs_exist_ok=True)
+    return folder / "out"
+
+
 @case("DAT001")
 def _(folder, is_bad):
     path = naive.rank_file(small_run(folder, checksum=is_bad), 1)
@@ -273,7 +291,10 @@ def _(folder, is_bad):
     return naive.save(folder / "w.ckpt", {"w": bits.view(naive.BFLOAT16)})
 
 
-@pytest.mark.parametrize("rule", rules_matching([]), ids=lambda rule: rule.code)
+FILE_RULES = [rule for rule in rules_matching([]) if not rule.code.startswith("JOB")]
+
+
+@pytest.mark.parametrize("rule", FILE_RULES, ids=lambda rule: rule.code)
 @pytest.mark.parametrize("is_bad", [True, False], ids=["triggers", "near miss"])
 def test_rule(rule, is_bad, tmp_path):
     built = CASES[rule.code](tmp_path, is_bad)

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 from stratckpt.checkpoint.model import Checkpoint, Placement, Tensor
@@ -13,7 +12,8 @@ from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.findings import Fault, Problem, ProblemError
-from stratckpt.strategy.model import Families, Strategy
+from stratckpt.storage.location import Location
+from stratckpt.strategy.model import LayoutLookup, Strategy
 from stratckpt.strategy.spec import LayoutSpec, saved_layout
 from stratckpt.text import counted, numbered
 from stratckpt.weights.dtypes import DType
@@ -69,11 +69,15 @@ class _Found(NamedTuple):
 
 
 def assemble(
-    path: Path, strategy: Strategy | None, files: Mapping[int, WeightFile], *, whole: bool = False
+    path: Location,
+    strategy: Strategy | None,
+    files: Mapping[int, WeightFile],
+    *,
+    whole: bool = False,
 ) -> Checkpoint:
     """Never raises for a misfit: the result's `problems` has them all."""
     devices = strategy.devices if strategy else max(files) + 1
-    checkpoint = Checkpoint(
+    empty = Checkpoint(
         path,
         "rank files",
         {file: rank for rank, file in files.items()},
@@ -83,13 +87,11 @@ def assemble(
         lost_ranks=[rank for rank in range(devices) if rank not in files],
     )
     if strategy and max(files) >= devices:
-        checkpoint.problems.append(extra_ranks(path, strategy, list(files)))
-    else:
-        _Assembly(checkpoint, strategy or Strategy(path, {}), files, whole).run()
-    return checkpoint
+        return replace(empty, problems=[extra_ranks(path, strategy, list(files))])
+    return _Assembly(empty, strategy or Strategy(path, {}), files, whole).run()
 
 
-def extra_ranks(path: Path, strategy: Strategy, ranks: Sequence[int]) -> Problem:
+def extra_ranks(path: Location, strategy: Strategy, ranks: Sequence[int]) -> Problem:
     beyond = numbered("rank", (rank for rank in ranks if rank >= strategy.devices))
     return Problem(
         f"there are weights of {beyond}, but {strategy.path} covers "
@@ -113,25 +115,28 @@ class _Assembly:
         self.checkpoint = checkpoint
         self.listed = strategy.parameters
         self.whole = whole
+        self.tensors: dict[str, Tensor] = {}
         self.stages = {n: _Ranks(strategy.ranks(n), files) for n in strategy.stages}
         self.everyone = _Ranks(range(checkpoint.devices), files)
         self.stored = {name for group in self.everyone.groups for name in group.tensors}
         self.known = self.stored | self.listed.keys()
-        self.families = Families(strategy, self.known)
+        self.lookup = LayoutLookup(strategy, self.known)
         self.parameter_of = {name: names.parameter_of(name, self.known) for name in self.known}
 
-    def run(self) -> None:
+    def run(self) -> Checkpoint:
+        problems: list[Problem] = []
+        unseen: dict[str, Sequence[int]] = {}
         # Parameters go first: their shapes settle those of their optimizer state.
         for name in sorted(self.stored, key=lambda n: (self.parameter_of[n] is not None, n)):
             try:
-                self.checkpoint.tensors[name] = self._tensor(name)
+                self.tensors[name] = self._tensor(name)
             except ProblemError as error:
-                self.checkpoint.problems.append(error.problem)
+                problems.append(error.problem)
         for name, specs in self._expected():
             if holders := self._lost_holders(specs):
-                self.checkpoint.unseen[name] = holders
+                unseen[name] = holders
             elif not names.is_optimizer_state(name, self.known):
-                self.checkpoint.problems.append(
+                problems.append(
                     Problem(
                         "the strategy lists it, but no weight file has it",
                         self.checkpoint.path,
@@ -140,9 +145,10 @@ class _Assembly:
                         fault=Fault.MISSING_PARAMETER,
                     )
                 )
+        return replace(self.checkpoint, tensors=self.tensors, unseen=unseen, problems=problems)
 
     def _tensor(self, name: str) -> Tensor:
-        if not (specs := self.families.specs(name)):
+        if not (specs := self.lookup.specs(name)):
             groups = self.everyone.holding(name)
             ndim = len(groups[0].tensors[name].shape)
             layout = Layout.replicated(ndim, self.checkpoint.devices)
@@ -157,7 +163,7 @@ class _Assembly:
         )
         for other in tied:
             self._require_same(name, other, first, f"{first.file.path} has")
-        parameter = self.checkpoint.tensors.get(self.parameter_of[name] or name)
+        parameter = self.tensors.get(self.parameter_of[name] or name)
         # Adafactor lists a placeholder of another ndim where it keeps factors instead.
         is_placeholder = (
             parameter and name in self.listed and len(parameter.shape) > len(first.shape)
@@ -187,7 +193,7 @@ class _Assembly:
             ) from None
         shape = spec.shape
         if names.is_accumulator(name) and shape is None:
-            parameter = self.checkpoint.tensors.get(self.parameter_of[name] or name)
+            parameter = self.tensors.get(self.parameter_of[name] or name)
             shape = parameter.shape if parameter and len(parameter.shape) == len(shard) else None
         if shape is not None:
             layout = self._layout_for(replace(spec, tensor_shape=shape), shard, rank) or spec.layout

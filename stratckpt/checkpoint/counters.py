@@ -2,9 +2,10 @@
 
 import struct
 from collections.abc import Mapping
+from dataclasses import replace
 
 from stratckpt.checkpoint.model import Checkpoint, Tensor
-from stratckpt.checkpoint.reader import Reader
+from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.box import Box, Shape
 from stratckpt.errors import StratckptError
 from stratckpt.weights.dtypes import BY_NAME
@@ -35,9 +36,8 @@ def read_counter(checkpoint: Checkpoint, name: str) -> int | float | None:
     if (data := tensor.content) is None:
         if not any(placement.is_complete for placement in tensor.placements):
             return None
-        [(_, copy)] = tensor.stored_pieces(Box.whole(tensor.shape))
-        with Reader(tensor.nbytes) as reader:
-            data = bytes(reader.read_stored(copy.file, name, 0, reader.band.view(tensor.nbytes)))
+        with Workers().reader() as reader:
+            data = bytes(reader.read_bytes(tensor, Box.whole(tensor.shape)))
     value: int | float = struct.unpack(f"<{_STRUCT_FORMATS[tensor.dtype.code]}", data)[0]
     return value
 
@@ -59,8 +59,9 @@ def counter_tensor(name: str, value: float) -> Tensor:
     return Tensor(name, dtype, shape, has_layout=False, content=content)
 
 
-def add_counters(checkpoint: Checkpoint, values: Mapping[str, float]) -> None:
+def with_counters(checkpoint: Checkpoint, values: Mapping[str, float]) -> Checkpoint:
     """Supply counters that a checkpoint lacks. One that it has is never overridden."""
+    tensors = dict(checkpoint.tensors)
     for name, value in values.items():
         if name not in COUNTERS:
             raise StratckptError(
@@ -70,10 +71,11 @@ def add_counters(checkpoint: Checkpoint, values: Mapping[str, float]) -> None:
             raise StratckptError(f"{name} cannot be {value}")
         saved = read_counter(checkpoint, name)
         if saved is None:
-            checkpoint.tensors[name] = counter_tensor(name, value)
+            tensors[name] = counter_tensor(name, value)
         elif saved != value:
             raise StratckptError(
                 f"it was saved with {name} {saved}, not {value:g}",
                 where=checkpoint.path,
                 hint="leave the option out: a resume needs the saved job's value",
             )
+    return replace(checkpoint, tensors=tensors)

@@ -4,12 +4,13 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stratckpt.core.box import Box, Shape
 from stratckpt.core.layout import Layout
+from stratckpt.core.names import is_per_rank, parameter_of
 from stratckpt.findings import Problem
+from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Strategy
 from stratckpt.weights.dtypes import DType
 from stratckpt.weights.index import WeightFile, WeightFormat
@@ -80,8 +81,8 @@ class Tensor:
     """False where the shape is only a shard's times the cuts."""
     content: bytes | None = None
     """The value of a counter that no weight file stores."""
-    stored_as: str | None = None
-    """Its name in the files, if it has been given another."""
+    first_copy_only: bool = False
+    """Whether its replicas may differ, so that `placements` has only the lowest rank's."""
 
     @property
     def nbytes(self) -> int:
@@ -92,12 +93,34 @@ class Tensor:
         """A counter or a hyperparameter: one element, and no layout."""
         return not self.has_layout and self.nbytes == self.dtype.size
 
+    @property
+    def stored(self) -> tuple["Tensor", ...]:
+        """The stored tensors that it is made from. A view has others than itself."""
+        return (self,)
+
+    @property
+    def transposes(self) -> bool:
+        return False
+
+    @property
+    def widest_element(self) -> int:
+        """In bytes, among all the types that reading it goes through."""
+        return self.dtype.size
+
+    @property
+    def recipe(self) -> object:
+        """How its values are made, as plain data that is the same on every machine."""
+        return self.name, self.dtype, self.shape, self.content, self.first_copy_only
+
+    def origins(self, box: Box) -> Iterator[tuple["Tensor", Box]]:
+        """The boxes of stored tensors that are read for a box of this one."""
+        yield self, box
+
     def from_first_copies(self) -> "Tensor":
         """For replicas that may differ, where it matters which one is read."""
         complete = [placement for placement in self.placements if placement.is_complete]
-        return replace(
-            self, placements=tuple(p.first_copies for p in complete[:1] or self.placements)
-        )
+        placements = tuple(placement.first_copies for placement in complete[:1] or self.placements)
+        return replace(self, placements=placements, first_copy_only=True)
 
     def stored_pieces(
         self, box: Box, allowed: Container[WeightFile] | None = None
@@ -114,40 +137,38 @@ class Tensor:
         raise LookupError(f"no file holds {self.name}{box}")
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Checkpoint:
-    path: Path
+    """It never changes. A view or an edit makes another, with `dataclasses.replace`."""
+
+    path: Location
     kind: str
     """What people call this form, such as "Checkpoint 2.0"."""
     files: Mapping[WeightFile, int]
     """Each with the rank that saved it."""
-    tensors: dict[str, Tensor]
+    tensors: Mapping[str, Tensor]
     devices: int = 1
     strategy: Strategy | None = None
     step: Step | None = None
     restart: int = 0
     prefix: str = "checkpoint"
     lost_ranks: Sequence[int] = ()
-    unseen: dict[str, Sequence[int]] = field(default_factory=dict)
+    unseen: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Tensors that are in no file at hand, each with the lost ranks that may hold it."""
-    extras: dict[str, int] = field(default_factory=dict)
+    extras: Mapping[str, int] = field(default_factory=dict)
     """Checkpoint 2.0's progress figures that a run has no tensor for."""
     row_cuts_are_ambiguous: bool = False
     """Whether a cut of dim 0 may as well be the optimizer's as the model's."""
-    problems: list[Problem] = field(default_factory=list)
+    problems: Sequence[Problem] = ()
     """What is wrong with it, as far as the headers show."""
+    recorded: Mapping[str, Any] = field(default_factory=dict)
+    """What stratckpt knew of these tensors when it wrote them, by topic. See `writing.record`."""
 
     @property
     def format(self) -> WeightFormat:
         return next((file.index.format for file in self.files), "safetensors")
 
-    @property
-    def paths(self) -> list[Path]:
-        """All that was read, which must never be written to."""
-        strategies = self.strategy.files if self.strategy else ()
-        return [self.path, *(file.path for file in self.files), *(f.path for f in strategies)]
-
-    @property
+    @cached_property
     def has_checksums(self) -> bool:
         return any(file.index.checksum is not None for file in self.files)
 
@@ -164,9 +185,27 @@ class Checkpoint:
         listed = self.strategy.parameters if self.strategy else ()
         return frozenset([*self.tensors, *self.unseen, *listed])
 
+    @cached_property
+    def owners(self) -> dict[str, str]:
+        """For each tensor of optimizer state, the parameter that it belongs to."""
+        known = self.names
+        return {name: owner for name in known if (owner := parameter_of(name, known))}
+
+    def parameter_of(self, name: str) -> str:
+        """The parameter that a tensor is the optimizer state of, or else the tensor itself."""
+        return self.owners.get(name, name)
+
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def from_first_copies(self, *, all_tensors: bool) -> "Checkpoint":
+        """With one fixed copy of each shard of per-rank state, or of `all_tensors`."""
+        tensors = {
+            name: tensor.from_first_copies() if all_tensors or is_per_rank(name) else tensor
+            for name, tensor in self.tensors.items()
+        }
+        return replace(self, tensors=tensors)
 
 
 def _first_allowed(copies: Iterable[Copy], allowed: Container[WeightFile] | None) -> Copy | None:

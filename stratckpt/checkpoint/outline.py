@@ -1,22 +1,14 @@
 """A job as `show`, `diff` and derived targets see it: a strategy, with the sizes that are known."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from pathlib import Path
 
 from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.core import names
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
-from stratckpt.errors import warn
-from stratckpt.findings import Fault
-from stratckpt.forms.opening import has_weights, inspect_run
-from stratckpt.options import Reading
-from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Stage, Strategy
 from stratckpt.strategy.spec import LayoutSpec, saved_layout
 
@@ -31,22 +23,11 @@ class Outline:
     element_bytes: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, path: Path, reading: Reading | None = None) -> "Outline":
-        if path == Path(os.devnull):  # How git names the other side of a new file.
-            return cls(Strategy(path, {}))
-        if not has_weights(path):
-            return cls(load_strategy(path).require_sound())
-        checkpoint = inspect_run(path, reading or Reading())
-        if problems := [p for p in checkpoint.problems if p.fault is not Fault.MISSING_PARAMETER]:
-            warn(f"{problems[0].file}: {problems[0].text}; `stratckpt validate` says more")
-        return cls.of(checkpoint)
-
-    @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Outline":
         tensors = checkpoint.tensors
 
         def with_shape(name: str, spec: LayoutSpec) -> LayoutSpec:
-            tensor = tensors.get(name) or tensors.get(names.parameter_of(name, tensors) or name)
+            tensor = tensors.get(name) or tensors.get(checkpoint.parameter_of(name))
             if tensor is None:
                 return spec
             try:

@@ -1,141 +1,167 @@
-"""Reading any region of a tensor, in bounded memory."""
+"""Reading any box of a tensor or a view, in bounded memory."""
 
-import mmap
-import os
-import resource
+from collections import defaultdict
 from collections.abc import Container
+from math import prod
 from typing import TYPE_CHECKING
 
+from stratckpt.checkpoint.arrays import Buffer, as_array, bytes_of, copy_transposed, index_of
 from stratckpt.checkpoint.model import Tensor
+from stratckpt.checkpoint.stored import OpenFiles
+from stratckpt.checkpoint.view import Piece, Transfer, View
 from stratckpt.core.box import Box
-from stratckpt.errors import StratckptError
-from stratckpt.weights import crc
-from stratckpt.weights.files import CODECS
-from stratckpt.weights.index import Extent, WeightFile
-from stratckpt.weights.io import read_into, read_range
+from stratckpt.weights.index import WeightFile
 
 if TYPE_CHECKING:
     from stratckpt.weights.numbers import Array
 
-_SPARE_DESCRIPTORS = 96
-_MAX_DESCRIPTORS = 512
-
-
-class Buffer:
-    """Memory that is used again for each band. Its pages cost nothing until then."""
-
-    def __init__(self, nbytes: int) -> None:
-        self._bytes = memoryview(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))
-
-    def array(self, box: Box, element_size: int) -> "Array":
-        """Of unsigned integers, so that copying never touches a bit."""
-        import numpy as np  # Commands that read only headers start without it.
-
-        return np.ndarray(box.shape, f"<u{element_size}", self._bytes)
-
-    def view(self, nbytes: int) -> memoryview:
-        return self._bytes[:nbytes]
-
-
-def bytes_of(array: "Array") -> memoryview:
-    """The memory of a contiguous array."""
-    return array.reshape(-1).view("u1").data
+# A gap between wanted bytes is read through if that is quicker than a read on each side of it.
+_LOCAL_GAP_BYTES = 4 << 10
+_REMOTE_GAP_BYTES = 1 << 20
 
 
 class Reader:
     """One thread's buffers and open files. What a method returns is good until the next call."""
 
-    def __init__(self, band_bytes: int, *, threads: int = 1) -> None:
+    def __init__(
+        self, band_bytes: int, files: OpenFiles, allowed: Container[WeightFile] | None = None
+    ) -> None:
+        """Of a shard's replicas, the first that is in an `allowed` file is read."""
         self.band_bytes = band_bytes
-        self.band = Buffer(band_bytes)
-        self.scratch = Buffer(band_bytes)
-        self.other_band = Buffer(band_bytes)
-        self._descriptors: dict[WeightFile, int] = {}
-        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        share = _MAX_DESCRIPTORS if limit < 0 else (limit - _SPARE_DESCRIPTORS) // threads
-        self._capacity = min(max(share, 1), _MAX_DESCRIPTORS)
+        self.files = files
+        self.band = Buffer()
+        self.other_band = Buffer()
+        self._allowed = allowed
+        self._rows = Buffer()
+        self._sources: dict[int, Buffer] = defaultdict(Buffer)
+        self._converted: dict[int, Buffer] = defaultdict(Buffer)
+        """These two are by depth, for views of views."""
 
     def __enter__(self) -> "Reader":
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        self.files.close()
 
-    def band_limit(self, tensor: Tensor) -> int:
-        """How many of the tensor's elements fit in a band."""
-        return self.band_bytes // tensor.dtype.size
+    def read(self, tensor: Tensor, box: Box, into: Buffer | None = None) -> "Array":
+        """The bit patterns of a box, as unsigned integers."""
+        return as_array(self.read_bytes(tensor, box, into), box.shape, tensor.dtype.size)
 
-    def read(
-        self,
-        tensor: Tensor,
-        box: Box,
-        allowed: Container[WeightFile] | None = None,
-        into: Buffer | None = None,
-    ) -> "Array":
-        """A region of at most one band, from whichever shards hold it."""
-        size, name = tensor.dtype.size, tensor.stored_as or tensor.name
-        result = (into or self.band).array(box, size)
+    def read_bytes(self, tensor: Tensor, box: Box, into: Buffer | None = None) -> memoryview:
+        size = tensor.dtype.size
+        result = (into or self.band).view(box.size * size)
         if tensor.content is not None:
-            bytes_of(result)[:] = tensor.content  # It has one element.
-            return result
-        for shard, copy in tensor.stored_pieces(box, allowed):
-            piece = box.intersect(shard)
-            assert piece is not None
-            if piece.contiguous_in(shard) == piece == piece.contiguous_in(box):
-                start = piece.offset_in(box) * size
-                place = bytes_of(result)[start : start + piece.size * size]
-                self.read_stored(copy.file, name, piece.offset_in(shard) * size, place)
-                continue
-            # A column cut: one large read and a strided copy beat a read per row.
-            for stretch in piece.contiguous_in(shard).bands(self.band_limit(tensor)):
-                if part := stretch.intersect(piece):
-                    run = part.contiguous_in(stretch)
-                    rows = self.scratch.array(run, size)
-                    start = run.offset_in(shard) * size
-                    self.read_stored(copy.file, name, start, bytes_of(rows))
-                    result[part.slices_in(box)] = rows[part.slices_in(run)]
+            result[:] = tensor.content[: len(result)]  # It has one element.
+        elif isinstance(tensor, View):
+            self._fill(tensor, box, as_array(result, box.shape, size), 0)
+        else:
+            for shard, copy in tensor.stored_pieces(box, self._allowed):
+                part = box.intersect(shard)
+                assert part is not None
+                if part.is_run_of(shard) and part.is_run_of(box):
+                    place = result[part.offset_in(box) * size :][: part.size * size]
+                    self.files.read(copy.file, tensor.name, part.offset_in(shard) * size, place)
+                else:
+                    out = as_array(result, box.shape, size)[part.slices_in(box)]
+                    self._fill_from_shard(tensor, copy.file, shard, part, out)
         return result
 
-    def read_stored(self, file: WeightFile, name: str, start: int, into: memoryview) -> memoryview:
-        """Fill `into` from the bytes that `file` stores under `name`, beginning at `start`."""
-        fd, done = self._open(file), 0
-        for extent, skip, count in file.index.tensors[name].locate(start, len(into)):
-            offset = file.index.data_start + extent.offset + skip
-            read_into(fd, into[done : done + count], offset, file.path)
-            done += count
-        return into
+    def _fill(self, tensor: Tensor, box: Box, out: "Array", depth: int) -> None:
+        if isinstance(tensor, View):
+            if tensor.is_padded:
+                out[...] = 0
+            for piece in tensor.pieces_near(box):
+                for transfer in piece.transfers(box):
+                    self._fill_from_piece(tensor, piece, transfer, box, out, depth)
+        elif tensor.content is not None:
+            out[...] = int.from_bytes(tensor.content, "little")
+        else:
+            for shard, copy in tensor.stored_pieces(box, self._allowed):
+                part = box.intersect(shard)
+                assert part is not None
+                place = out[part.slices_in(box)] if box.shape else out
+                self._fill_from_shard(tensor, copy.file, shard, part, place)
 
-    def checksum(self, file: WeightFile) -> int:
-        fd, base = self._open(file), file.index.data_start
+    def _fill_from_shard(
+        self, tensor: Tensor, file: WeightFile, shard: Box, part: Box, out: "Array"
+    ) -> None:
+        size, extents = tensor.dtype.size, file.index.tensors[tensor.name].extents
+        start = part.offset_in(shard) * size
+        if part.is_run_of(shard) and out.flags.c_contiguous:
+            self.files.read(file, tensor.name, start, bytes_of(out))
+            return
+        run, stride = (count * size for count in _even_runs(part, shard))
+        widest_gap = _REMOTE_GAP_BYTES if file.path.store.is_remote else _LOCAL_GAP_BYTES
+        if stride - run > widest_gap and len(extents) == 1:
+            rows = out if out.flags.c_contiguous else self._rows.array(part, size)
+            offset = file.index.data_start + extents[0].offset + start
+            self.files.source(file).read_runs(bytes_of(rows), offset, run, stride)
+            if rows is not out:
+                out[...] = rows
+            return
+        for stretch in part.contiguous_in(shard).bands(self.band_bytes // size):
+            if wanted := stretch.intersect(part):
+                held = wanted.contiguous_in(stretch)
+                rows = self._rows.array(held, size)
+                self.files.read(file, tensor.name, held.offset_in(shard) * size, bytes_of(rows))
+                out[wanted.slices_in(part)] = rows[wanted.slices_in(held)]
 
-        def read(extent: Extent) -> bytes:
-            return read_range(fd, base + extent.offset, extent.length, file.path)
+    def _fill_from_piece(
+        self, view: View, piece: Piece, transfer: Transfer, box: Box, out: "Array", depth: int
+    ) -> None:
+        source_box, taken, placed = transfer
+        place = index_of(piece.placed, placed, box)
+        is_sliced = all(isinstance(entry, slice) for entry in place[:-1])
+        is_converted = piece.scale is not None or piece.source.dtype != view.dtype
+        if is_sliced and source_box.size == taken.size and not (piece.transposes or is_converted):
+            # Only dims of length 1 come or go, so this reshape makes no copy.
+            self._fill(piece.source, source_box, out[place].reshape(taken.shape), depth)
+            return
+        values = self._source_values(piece.source, source_box, depth)
+        values = values[index_of(piece.taken, taken, source_box)]
+        if is_converted:
+            values = self._convert(view, piece, piece.taken.hull(taken), values, depth)
+        order = [axis for axis in piece.axes if axis is not None]
+        order += [axis for axis in range(values.ndim) if axis not in order]
+        values = values.transpose(order).reshape(placed.shape)
+        if is_sliced and piece.transposes:
+            copy_transposed(out[place], values)
+        else:
+            out[place] = values
 
-        def crc_of(extent: Extent) -> int:
-            total = 0
-            for done in range(0, extent.length, self.band_bytes):
-                chunk = self.band.view(min(self.band_bytes, extent.length - done))
-                read_into(fd, chunk, base + extent.offset + done, file.path)
-                total = crc.crc32(chunk, total)
-            return total
+    def _source_values(self, source: Tensor, box: Box, depth: int) -> "Array":
+        """The two halves of a fused weight ask for the same box in turn, and it is read once."""
+        buffer = self._sources[depth]
+        is_held = buffer.holds == (source, box)
+        values = buffer.array(box, source.dtype.size)
+        if not is_held:
+            self._fill(source, box, values, depth + 1)
+        buffer.holds = source, box
+        return values
 
-        return CODECS[file.index.format].checksum(file.index, read, crc_of)
+    def _convert(self, view: View, piece: Piece, box: Box, raw: "Array", depth: int) -> "Array":
+        from stratckpt.weights import casting, numbers
 
-    def _open(self, file: WeightFile) -> int:
-        if file not in self._descriptors:
-            if len(self._descriptors) >= self._capacity:
-                # Tensor after tensor walks the same files, so the newest is needed again last.
-                os.close(self._descriptors.popitem()[1])
-            self._descriptors[file] = os.open(file.path, os.O_RDONLY)
-            require_unchanged(file, os.fstat(self._descriptors[file]))
-        return self._descriptors[file]
-
-
-def require_unchanged(file: WeightFile, status: os.stat_result) -> None:
-    if (status.st_size, status.st_mtime_ns) != (file.index.size, file.modified_ns):
-        raise StratckptError(
-            "the file changed while it was being read",
-            where=file.path,
-            hint="wait until training has finished saving, and run the command again",
+        out = self._converted[depth].array(Box.whole(raw.shape), view.dtype.size)
+        source = piece.source
+        if piece.scale is None:
+            casting.cast_into(out, view.dtype, raw, source.dtype, source.name)
+            return out
+        scale, block = piece.scale
+        bits = self._source_values(scale, piece.scale.box_for(box), depth + 1)
+        factors = numbers.as_numbers(bits, scale.dtype)
+        casting.dequantize_into(
+            out, view.dtype, raw, source.dtype, factors, block, box.start, source.name
         )
+        return out
+
+
+def _even_runs(part: Box, shard: Box) -> tuple[int, int]:
+    """The length and the spacing of `part`'s runs in a stored shard. Zeros if they are uneven."""
+    cut = [dim for dim, (a, b) in enumerate(zip(part.shape, shard.shape, strict=True)) if a != b]
+    if not cut or part.is_run_of(shard):
+        return 0, 0
+    dim = cut[-1]
+    if not part.with_span(dim, shard.start[dim], shard.stop[dim]).is_run_of(shard):
+        return 0, 0
+    return prod(part.shape[dim:]), prod(shard.shape[dim:])

@@ -2,74 +2,135 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeVar
 
+from stratckpt.checkpoint.model import Tensor
 from stratckpt.checkpoint.reader import Reader
+from stratckpt.checkpoint.stored import OpenFiles, SmallTensors
+from stratckpt.checkpoint.view import View
+from stratckpt.core.box import Box
 from stratckpt.errors import StratckptError
+from stratckpt.storage.local_drafts import descriptor_budget
+from stratckpt.storage.location import Location
 from stratckpt.text import byte_size
+from stratckpt.weights.index import WeightFile
+
+if TYPE_CHECKING:
+    from stratckpt.checkpoint.checks.checksums import Ledger
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-DEFAULT_MEMORY = 64 << 20
-_BUFFERS_PER_THREAD = 4  # The band, the scratch space, and room to compare two of them.
+_LOCAL_MEMORY, _REMOTE_MEMORY = 64 << 20, 256 << 20
+_BUFFERS_PER_THREAD = 4  # The band, the rows around it, and room to compare two bands.
 _MIN_BAND = 1 << 10
-_MAX_BAND = 2 << 20  # Larger ones fall out of the processor's cache between read and write.
+_LOCAL_BAND = 2 << 20  # Larger ones fall out of the processor's cache between read and write.
+_WIDE_BAND = 8 << 20
+_REMOTE_THREADS = 8
 _MAX_THREADS = 64
 
 
 @dataclass(frozen=True)
 class Workers:
-    threads: int
-    band_bytes: int
+    memory: int | None = None
+    """Bytes for all threads' buffers."""
+    jobs: int | None = None
+    is_remote: bool = False
 
-    @classmethod
-    def within(cls, memory: int | None = None, jobs: int | None = None) -> "Workers":
-        """As many threads as asked for, or as useful, whose buffers fit in `memory` bytes."""
-        memory = DEFAULT_MEMORY if memory is None else memory
-        least = _MIN_BAND * _BUFFERS_PER_THREAD
-        if memory < least:
+    def __post_init__(self) -> None:
+        if self._budget < (least := _MIN_BAND * _BUFFERS_PER_THREAD):
             raise StratckptError(f"a memory budget needs at least {byte_size(least)}")
-        if jobs is not None and jobs < 1:
-            raise StratckptError(f"jobs is {jobs}; expected at least 1")
-        # One more than there are cores, since some thread is usually waiting for the disk.
-        threads = min(jobs or min(8, (os.cpu_count() or 1) + 1), _MAX_THREADS, memory // least)
-        band = min(memory // (threads * _BUFFERS_PER_THREAD), _MAX_BAND)
-        return cls(threads, band - band % 8)
+        if self.jobs is not None and self.jobs < 1:
+            raise StratckptError(f"jobs is {self.jobs}; expected at least 1")
 
-    def reader(self) -> Reader:
-        return Reader(self.band_bytes, threads=self.threads)
+    def near(self, *paths: Location) -> "Workers":
+        """With the defaults for object storage, if any of these is there."""
+        return replace(self, is_remote=self.is_remote or any(p.store.is_remote for p in paths))
+
+    @property
+    def threads(self) -> int:
+        # One more than there are cores, since some thread is usually waiting for the disk.
+        useful = _REMOTE_THREADS if self.is_remote else min(8, (os.cpu_count() or 1) + 1)
+        fitting = self._budget // (_MIN_BAND * _BUFFERS_PER_THREAD)
+        return min(self.jobs or useful, _MAX_THREADS, fitting)
+
+    @property
+    def band_bytes(self) -> int:
+        share = self._budget // (self.threads * _BUFFERS_PER_THREAD)
+        return min(share - share % 8, _WIDE_BAND if self.is_remote else _LOCAL_BAND)
+
+    def bands(self, tensor: Tensor, box: Box | None = None) -> Iterator[Box]:
+        """A tensor or a box of it, as consecutive runs that each fit a thread's buffers."""
+        box = box or Box.whole(tensor.shape)
+        if not (isinstance(tensor, View) and tensor.transposes):
+            return box.bands(self.band_bytes // tensor.widest_element)
+        # A band's rows are the source's columns, so the more of a piece it has, the fewer reads.
+        wide = self._budget // (2 * self.threads)
+        limit = (min(wide, _WIDE_BAND) if self.memory is None else wide) // tensor.widest_element
+        return (band for part in tensor.cut_at_pieces(box) for band in part.bands(limit))
+
+    def reader(
+        self,
+        allowed: Container[WeightFile] | None = None,
+        ledger: "Ledger | None" = None,
+        small: SmallTensors | None = None,
+    ) -> Reader:
+        capacity = max(1, descriptor_budget() // self.threads)
+        files = OpenFiles(capacity, small or SmallTensors(), ledger)
+        return Reader(self.band_bytes, files, allowed)
 
     def run(
-        self, work: Callable[[Reader, Item], Result | None], items: Iterable[Item]
+        self,
+        work: Callable[[Reader, Item], Result | None],
+        items: Iterable[Item],
+        *,
+        allowed: Container[WeightFile] | None = None,
+        ledger: "Ledger | None" = None,
     ) -> list[Result]:
         """Do all `items`, drawn one at a time. Returns the results but None, in the items' order.
 
         A failure or Ctrl-C stops the other threads after their current item.
         """
         queue = enumerate(items)
-        turn = threading.Lock()
-        stopping = threading.Event()
+        turn, stopping, small = threading.Lock(), threading.Event(), SmallTensors()
         results: dict[int, Result] = {}
+        failures: list[BaseException] = []
 
         def serve() -> None:
-            with self.reader() as reader:
-                while not stopping.is_set():
-                    with turn:
-                        drawn = next(queue, None)
-                    if drawn is None:
-                        return
-                    if (result := work(reader, drawn[1])) is not None:
-                        results[drawn[0]] = result
-
-        with ThreadPoolExecutor(self.threads) as pool:
             try:
-                servers = [pool.submit(serve) for _ in range(self.threads)]
-                for server in wait(servers, return_when=FIRST_EXCEPTION).done:
-                    server.result()
-            finally:
+                with self.reader(allowed, ledger, small) as reader:
+                    while not stopping.is_set():
+                        with turn:
+                            drawn = next(queue, None)
+                        if drawn is None:
+                            return
+                        if (result := work(reader, drawn[1])) is not None:
+                            results[drawn[0]] = result
+            except BaseException as failure:
+                failures.append(failure)
                 stopping.set()
+            finally:
+                ended.release()
+
+        # Not `Thread.join`, which takes a thread for ended when Ctrl-C interrupts the wait.
+        ended, running = threading.Semaphore(0), 0
+        try:
+            for _ in range(self.threads):
+                threading.Thread(target=serve).start()
+                running += 1
+            while running:
+                running -= ended.acquire()
+        finally:
+            stopping.set()
+            for _ in range(running):
+                ended.acquire(timeout=60)
+        if failures:
+            raise failures[0]
         return [results[number] for number in sorted(results)]
+
+    @property
+    def _budget(self) -> int:
+        default = _REMOTE_MEMORY if self.is_remote else _LOCAL_MEMORY
+        return default if self.memory is None else self.memory

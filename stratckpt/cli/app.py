@@ -14,7 +14,7 @@ from typer.core import TyperGroup
 
 from stratckpt import __version__
 from stratckpt.cli import convert, diff, infer, merge, reshard, show, validate
-from stratckpt.errors import StratckptError, StratckptWarning, as_stratckpt_error
+from stratckpt.errors import StratckptError, StratckptWarning, as_stratckpt_error, on_command_line
 
 FAILED = 2
 INTERRUPTED = 130
@@ -23,7 +23,12 @@ PIPE_CLOSED = 141
 
 class _Program(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
-        with _printed_warnings(), _exit_codes(debug=ctx.params["debug"]), as_stratckpt_error():
+        with (
+            on_command_line(),
+            _printed_warnings(),
+            _exit_codes(debug=ctx.params["debug"]),
+            as_stratckpt_error(),
+        ):
             result = super().invoke(ctx)
             sys.stdout.flush()
             return result

@@ -1,7 +1,6 @@
 """`stratckpt convert`."""
 
 from enum import Enum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,21 +17,19 @@ class Encoding(str, Enum):
 
 
 Output = Annotated[
-    Path, typer.Option("--output", "-o", help="Its suffix picks the encoding. - is a pipe.")
+    str, typer.Option("--output", "-o", help="Its suffix picks the encoding. - is a pipe.")
 ]
 As = Annotated[Encoding | None, option("--as", "The encoding, for a folder or a pipe.")]
 
 
 @with_groups(resources=options.resource_options)
 def convert(
-    source: Annotated[
-        Path, typer.Argument(metavar="IN", help="A file, a folder, or - for a pipe.")
-    ],
+    source: Annotated[str, typer.Argument(metavar="IN", help="A file, a folder, or - for a pipe.")],
     output: Output,
     resources: Resources,
     form: As = None,
     shapes_from: Annotated[
-        Path | None,
+        str | None,
         option("--shapes-from", "Where JSON's tensor shapes come from.", metavar="RUN|STRATEGY"),
     ] = None,
     pretty: options.Pretty = False,

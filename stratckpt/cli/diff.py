@@ -1,7 +1,6 @@
 """`stratckpt diff`."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,36 +13,34 @@ DIFFERENT = 1
 
 
 def side_options(
-    strategy_a: Annotated[
-        Path | None, option("--strategy-a", "A's strategy.", READING, "S")
-    ] = None,
-    strategy_b: Annotated[
-        Path | None, option("--strategy-b", "B's strategy.", READING, "S")
-    ] = None,
+    strategy_a: Annotated[str | None, option("--strategy-a", "A's strategy.", READING, "S")] = None,
+    strategy_b: Annotated[str | None, option("--strategy-b", "B's strategy.", READING, "S")] = None,
     step_a: Annotated[str | None, option("--step-a", "A's step.", READING, "N")] = None,
     step_b: Annotated[str | None, option("--step-b", "B's step.", READING, "N")] = None,
     whole_a: Annotated[bool, option("--whole-a", "A was saved unsliced.", READING)] = False,
     whole_b: Annotated[bool, option("--whole-b", "B was saved unsliced.", READING)] = False,
+    config: options.Config = None,
     no_optimizer: options.NoOptimizer = False,
     fused: options.Fused = None,
 ) -> tuple[Reading, Reading]:
     both = Reading(optimizer=not no_optimizer, fused=fused or ())
     return (
-        replace(both, strategy=strategy_a, step=step_a, whole=whole_a),
+        replace(both, strategy=strategy_a, step=step_a, whole=whole_a, config=config),
         replace(both, strategy=strategy_b, step=step_b, whole=whole_b),
     )
 
 
 @with_groups(sides=side_options, resources=options.resource_options)
 def diff(
-    a: Annotated[Path, typer.Argument(metavar="A", help="The earlier strategy or run.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="The one to compare with it.")],
+    a: Annotated[str, typer.Argument(metavar="A", help="The earlier strategy or run.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The one to compare with it.")],
     sides: tuple[Reading, Reading],
     resources: Resources,
     param: options.Param = None,
     values: Annotated[bool, option("--values", "Compare two runs' tensors.")] = False,
     atol: Annotated[float, option("--atol", "Absolute tolerance.", metavar="X")] = 0,
     rtol: Annotated[float, option("--rtol", "Tolerance relative to B.", metavar="X")] = 0,
+    devices: options.Devices = None,
     verbose: options.Verbose = False,
     output_format: options.FormatOption = Format.TEXT,
 ) -> None:
@@ -76,7 +73,9 @@ def diff(
     elif atol or rtol:
         raise typer.BadParameter("--atol and --rtol go with --values")
     else:
-        result = api.diff(a, b, param=param, reading_a=sides[0], reading_b=sides[1])
+        result = api.diff(
+            a, b, param=param, reading_a=sides[0], reading_b=sides[1], devices=devices
+        )
     if output_format is Format.JSON:
         print_json(fields_of(result, "equal"))
     elif isinstance(result, ValueDiff):

@@ -1,6 +1,5 @@
 """`stratckpt merge`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +13,7 @@ from stratckpt.options import Reading
 @with_groups(reading=options.reading_options, resources=options.resource_options)
 def merge(
     sources: Annotated[
-        list[Path], typer.Argument(metavar="STRATEGY...", help="Files, folders of them, or a run.")
+        list[str], typer.Argument(metavar="STRATEGY...", help="Files, folders of them, or a run.")
     ],
     output: Output,
     reading: Reading,

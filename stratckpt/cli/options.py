@@ -5,7 +5,6 @@ import inspect
 import re
 from collections.abc import Callable
 from enum import Enum
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
 
 import typer
@@ -50,10 +49,17 @@ AllowMissing = Annotated[
     bool, option("--allow-missing", "Go on when the weights lack listed parameters.", READING)
 ]
 StrategyOption = Annotated[
-    Path | None, option("--strategy", "Its strategy, if not beside it.", READING, "STRATEGY")
+    str | None, option("--strategy", "Its strategy, if not beside it.", READING, "STRATEGY")
 ]
 StepOption = Annotated[
     str | None, option("--step", "STEP or EPOCH_STEP. Default: the latest whole one.", READING, "N")
+]
+Config = Annotated[
+    str | None, option("--config", "The YAML of the job that saved it.", READING, "JOB")
+]
+Devices = Annotated[
+    int | None,
+    option("--devices", "For a pynative YAML, which does not state its dp.", metavar="N"),
 ]
 Fused = Annotated[
     list[str] | None,
@@ -73,7 +79,7 @@ OptThreshold = Annotated[
     int | None, option("--opt-threshold", "parallel_optimizer_threshold.", TARGET, "KIB")
 ]
 Like = Annotated[
-    Path | None, option("--like", "Shows the cuts that the source cannot.", TARGET, "STRATEGY")
+    str | None, option("--like", "Shows the cuts that the source cannot.", TARGET, "STRATEGY")
 ]
 
 
@@ -104,12 +110,16 @@ def with_groups(**builders: Callable[..., object]) -> Callable[[Command], Comman
 
 
 def header_options(
-    strategy: StrategyOption = None, step: StepOption = None, whole: Whole = False
+    strategy: StrategyOption = None,
+    step: StepOption = None,
+    whole: Whole = False,
+    config: Config = None,
 ) -> Reading:
-    return Reading(strategy=strategy, step=step, whole=whole)
+    return Reading(strategy=strategy, step=step, whole=whole, config=config)
 
 
 def reading_options(
+    config: Config = None,
     strategy: StrategyOption = None,
     step: StepOption = None,
     no_optimizer: NoOptimizer = False,
@@ -136,6 +146,7 @@ def reading_options(
         whole=whole,
         fused=fused or (),
         fused_fixed=fused_fixed or (),
+        config=config,
     )
 
 

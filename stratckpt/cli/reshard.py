@@ -1,9 +1,9 @@
 """`stratckpt reshard`."""
 
+import json
 import re
 from dataclasses import replace
 from enum import Enum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -26,11 +26,19 @@ class Form(str, Enum):
 
 def target_options(
     to: Annotated[
-        Path | None, option("--to", "The new job's strategy.", TARGET, "STRATEGY")
+        str | None, option("--to", "The new job's YAML or strategy.", TARGET, "JOB")
     ] = None,
     dp: Annotated[int | None, option("--dp", "Data-parallel degree.", TARGET, "N")] = None,
     mp: Annotated[int | None, option("--mp", "Model-parallel degree.", TARGET, "N")] = None,
     pp: Annotated[int | None, option("--pp", "Pipeline stages.", TARGET, "N")] = None,
+    ep: Annotated[int | None, option("--ep", "Expert-parallel degree.", TARGET, "N")] = None,
+    cp: Annotated[int | None, option("--cp", "Context-parallel degree.", TARGET, "N")] = None,
+    interleave: Annotated[
+        int | None, option("--interleave", "Chunks of layers per stage.", TARGET, "N")
+    ] = None,
+    offset: Annotated[
+        str | None, option("--offset", "As in the YAML, such as [1,-1].", TARGET, "LIST")
+    ] = None,
     stage_layers: Annotated[
         str | None, option("--stage-layers", "Layers per stage, as in 3,4,4,5.", TARGET, "LIST")
     ] = None,
@@ -38,12 +46,18 @@ def target_options(
     opt_exclude: options.OptExclude = None,
     opt_threshold: options.OptThreshold = None,
     like: options.Like = None,
-) -> Path | Degrees | None:
+) -> str | Degrees | None:
     if stage_layers is not None and not re.fullmatch(r" *\d{1,9} *(, *\d{1,9} *)*", stage_layers):
         raise typer.BadParameter("expected counts, as in 3,4,4,5", param_hint="--stage-layers")
     layers = tuple(map(int, stage_layers.split(","))) if stage_layers else ()
     degrees = options.optimizer_options(opt_shard, opt_exclude, opt_threshold, like)
-    degrees = replace(degrees, dp=dp, mp=mp, pp=pp, stage_layers=layers)
+    degrees = replace(
+        degrees, dp=dp, mp=mp, pp=pp, ep=ep, cp=cp, interleave=interleave, stage_layers=layers
+    )
+    try:
+        degrees = degrees if offset is None else replace(degrees, offset=json.loads(offset))
+    except (ValueError, RecursionError):
+        raise typer.BadParameter("expected a list, as in [1,-1]", param_hint="--offset") from None
     if degrees == Degrees():
         return to
     if to is not None:
@@ -75,11 +89,11 @@ def counter_options(
     resources=options.resource_options,
 )
 def reshard(
-    source: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or a strategy alone.")],
+    source: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a strategy alone.")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A folder; for a strategy, a file.")
+        str, typer.Option("--output", "-o", help="A folder; for a strategy, a file.")
     ],
-    target: Path | Degrees | None,
+    target: str | Degrees | None,
     reading: Reading,
     counters: dict[str, float],
     resources: Resources,
@@ -96,6 +110,10 @@ def reshard(
     scheduler: Annotated[
         str | None, option("--scheduler", "Work on this Dask cluster.", RESOURCES, "ADDRESS")
     ] = None,
+    link: Annotated[
+        bool, option("--link", "Store equal rank files once, as hard links.", _OUTPUT)
+    ] = False,
+    devices: options.Devices = None,
     dry_run: Annotated[bool, option("--dry-run", "Print the plan, and write nothing.")] = False,
     force: options.Force = False,
     output_format: options.FormatOption = Format.TEXT,
@@ -114,15 +132,16 @@ def reshard(
     from stratckpt.report.progress import progress_bar
     from stratckpt.report.reshard import print_resharded
     from stratckpt.report.written import print_written
+    from stratckpt.storage.location import locate
 
-    if is_strategy_alone(source):
+    if is_strategy_alone(locate(source)):
         if not isinstance(target, Degrees) or form or ranks or dry_run:
             raise StratckptError(
                 "this is a strategy without weights, from which only degrees derive another",
                 where=source,
                 hint="give the run; or degrees such as --mp 2, without --as, --ranks or --dry-run",
             )
-        written = api.derive(source, output, target, force=force)
+        written = api.derive(source, output, target, force=force, reading=reading)
         print_written(written, as_json=output_format is Format.JSON)
         return
     with progress_bar() as progress:
@@ -139,6 +158,8 @@ def reshard(
             dry_run=dry_run,
             force=force,
             scheduler=scheduler,
+            devices=devices,
+            link=link,
             progress=progress,
             **resources,
         )

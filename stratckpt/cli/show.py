@@ -1,6 +1,5 @@
 """`stratckpt show`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,13 +11,14 @@ from stratckpt.options import Reading
 
 @with_groups(reading=options.header_options)
 def show(
-    source: Annotated[Path, typer.Argument(metavar="STRATEGY|RUN", help="What to describe.")],
+    source: Annotated[str, typer.Argument(metavar="STRATEGY|RUN", help="What to describe.")],
     reading: Reading,
     param: Annotated[
         str | None, option("--param", "Draw which ranks hold these tensors.", metavar="GLOB")
     ] = None,
     rank: Annotated[int | None, option("--rank", "List what one rank holds.", metavar="N")] = None,
-    svg: Annotated[Path | None, option("--svg", "Save the drawing too.", metavar="FILE")] = None,
+    svg: Annotated[str | None, option("--svg", "Save the drawing too.", metavar="FILE")] = None,
+    devices: options.Devices = None,
     force: options.Force = False,
     verbose: options.Verbose = False,
     output_format: options.FormatOption = Format.TEXT,
@@ -35,16 +35,17 @@ def show(
     from stratckpt.report import svg as drawing
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.summary import print_rank, print_summary
-    from stratckpt.storage.documents import STANDARD_STREAM
-    from stratckpt.storage.saving import require_writable, save_document
+    from stratckpt.storage.location import locate, noting_inputs
+    from stratckpt.writing.safety import save_document
 
     # The drawing needs the shards, which a glob asks for.
     glob = param or ("*" if svg else None)
-    summary = api.describe(source, param=glob, rank=rank, reading=reading)
-    if svg:
-        require_writable(svg, force=force, sources=[source])
-        save_document(svg, drawing.svg(grid.pictures(summary, drawing.MAX_CELLS_EACH_WAY)))
-    if svg == STANDARD_STREAM:
+    with noting_inputs():
+        summary = api.describe(source, param=glob, rank=rank, reading=reading, devices=devices)
+        if svg:
+            picture = drawing.svg(grid.pictures(summary, drawing.MAX_CELLS_EACH_WAY))
+            save_document(locate(svg), picture, force=force)
+    if svg == "-":
         return
     if output_format is Format.JSON:
         print_json(fields_of(summary))

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from enum import Enum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -29,9 +28,7 @@ class RuleFormat(str, Enum):
 
 @with_groups(reading=options.header_options, resources=options.resource_options)
 def validate(
-    paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Files, folders and runs.")
-    ],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders and runs.")],
     reading: Reading,
     resources: Resources,
     devices: Annotated[int | None, option("--devices", "The job's size.", metavar="N")] = None,

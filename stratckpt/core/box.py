@@ -48,12 +48,15 @@ class Box:
         stop = tuple(map(min, self.stop, other.stop))
         return Box(start, stop) if all(map(lt, start, stop)) else None
 
-    def with_rows(self, start: int, stop: int) -> "Box":
-        """This box with other bounds on dim 0."""
-        return Box((start, *self.start[1:]), (stop, *self.stop[1:]))
+    def with_span(self, dim: int, start: int, stop: int) -> "Box":
+        """This box with other bounds on one dim."""
+        return Box(
+            (*self.start[:dim], start, *self.start[dim + 1 :]),
+            (*self.stop[:dim], stop, *self.stop[dim + 1 :]),
+        )
 
-    def shifted(self, rows: int) -> "Box":
-        return self.with_rows(self.start[0] + rows, self.stop[0] + rows) if rows else self
+    def with_rows(self, start: int, stop: int) -> "Box":
+        return self.with_span(0, start, stop)
 
     def slices_in(self, outer: "Box") -> tuple[slice, ...]:
         """This box as an index into an array that holds `outer`."""
@@ -83,6 +86,10 @@ class Box:
         """
         kept = next((d + 1 for d, length in enumerate(self.shape) if length > 1), len(self.start))
         return Box(self.start[:kept] + outer.start[kept:], self.stop[:kept] + outer.stop[kept:])
+
+    def is_run_of(self, outer: "Box") -> bool:
+        """Whether its elements are consecutive among `outer`'s, in row-major order."""
+        return self.contiguous_in(outer) == self
 
     def bands(self, limit: int) -> Iterator["Box"]:
         """Consecutive row-major runs of at most `limit` elements that cover this box.

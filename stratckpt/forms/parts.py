@@ -1,22 +1,26 @@
 """Whole tensors in one file or several: unified safetensors, and Hugging Face style folders."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
-from pathlib import Path, PurePosixPath
 
 from stratckpt.checkpoint.model import Checkpoint, Placement, Tensor
 from stratckpt.core.layout import Layout
 from stratckpt.core.limits import MAX_DIMS
+from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, Problem
 from stratckpt.forms.saves import FileName
-from stratckpt.storage.documents import FormatError, read_json
-from stratckpt.strategy.loading import files_in
+from stratckpt.options import Reading
+from stratckpt.storage.documents import file_within, read_json
+from stratckpt.storage.listing import files_in
+from stratckpt.storage.location import Location, locate
+from stratckpt.strategy.loading import load_strategy
+from stratckpt.text import counted
 from stratckpt.weights.files import WeightIndexer
 from stratckpt.weights.index import WeightFile
 
 NAME_MAP = "param_name_map.json"
 HYPER_PARAMETERS = "hyper_param.safetensors"
-_HUGGING_FACE_INDEX = "*.safetensors.index.json"
+_HUGGING_FACE_INDEX = ".safetensors.index.json"
 
 
 def open_file(file: WeightFile) -> Checkpoint:
@@ -32,13 +36,16 @@ def open_file(file: WeightFile) -> Checkpoint:
     )
 
 
-def part_index(folder: Path) -> Path | None:
+def part_index(folder: Location) -> Location | None:
     """The file that says which part has each tensor."""
-    indexes = (folder / NAME_MAP, *sorted(folder.glob(_HUGGING_FACE_INDEX)))
+    indexes = (
+        folder / NAME_MAP,
+        *(p for p in files_in(folder) if p.name.endswith(_HUGGING_FACE_INDEX)),
+    )
     return next((path for path in indexes if path.is_file()), None)
 
 
-def open_parts(folder: Path) -> Checkpoint:
+def open_parts(folder: Location) -> Checkpoint:
     index = part_index(folder)
     weight_map = _read_weight_map(index) if index else {}
     if index:
@@ -46,20 +53,19 @@ def open_parts(folder: Path) -> Checkpoint:
         paths += [path for path in [folder / HYPER_PARAMETERS] if path.exists()]
     else:
         paths = files_in(folder, (".safetensors",)) or files_in(folder, (".ckpt",))
-    indexer = WeightIndexer()
-    files = {path: indexer(path) for path in dict.fromkeys(paths) if path.exists()}
+    present = [path for path in dict.fromkeys(paths) if path.exists()]
+    files = dict(zip(present, WeightIndexer().all(present), strict=True))
     unified = index == folder / NAME_MAP or folder / HYPER_PARAMETERS in files
     kind = "unified safetensors" if unified else "whole tensors"
-    checkpoint = Checkpoint(folder, kind, dict.fromkeys(files.values(), 0), {})
-
+    tensors, problems = {}, []
     for name, file_name in weight_map.items():
         file = files.get(folder / file_name)
         if file and name in file.index.tensors:
-            checkpoint.tensors[name] = whole_tensor(name, file)
+            tensors[name] = whole_tensor(name, file)
         else:
-            checkpoint.problems.append(listed_but_absent(name, folder / file_name, index or folder))
-    _add_unmapped(checkpoint, files.values(), weight_map)
-    return checkpoint
+            problems.append(listed_but_absent(name, folder / file_name, index or folder))
+    problems += _add_unmapped(tensors, files.values(), weight_map)
+    return Checkpoint(folder, kind, dict.fromkeys(files.values(), 0), tensors, problems=problems)
 
 
 def whole_tensor(name: str, file: WeightFile) -> Tensor:
@@ -72,19 +78,7 @@ def _whole_in(file: WeightFile, ndim: int) -> Placement:
     return Placement(Layout.replicated(ndim), (0,), (file,))
 
 
-def file_within(folder: Path, name: str, index: Path) -> Path:
-    """A file that `index` names. Links are followed: model caches are made of them."""
-    relative = PurePosixPath(name)
-    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
-        raise FormatError(
-            f"the file name {name!r} points outside the folder",
-            where=index,
-            hint="names in an index are relative to its folder, and stay within it",
-        )
-    return folder / relative
-
-
-def listed_but_absent(name: str, path: Path, index: Path) -> Problem:
+def listed_but_absent(name: str, path: Location, index: Location) -> Problem:
     fault = "lacks it" if path.exists() else "is missing"
     return Problem(
         f"listed as being in {path.name}, which {fault}",
@@ -95,22 +89,22 @@ def listed_but_absent(name: str, path: Path, index: Path) -> Problem:
     )
 
 
-def _read_weight_map(index: Path) -> dict[str, str]:
+def _read_weight_map(index: Location) -> dict[str, str]:
     document = read_json(index, "weight-map")
     inner = document.get("weight_map")
     return dict(inner if isinstance(inner, dict) else document)
 
 
 def _add_unmapped(
-    checkpoint: Checkpoint, files: Iterable[WeightFile], weight_map: Mapping[str, str]
-) -> None:
+    tensors: dict[str, Tensor], files: Iterable[WeightFile], weight_map: Mapping[str, str]
+) -> Iterator[Problem]:
     for file in files:
         for name in file.index.tensors:
             if name in weight_map:
                 continue
-            if known := checkpoint.tensors.get(name):
+            if known := tensors.get(name):
                 other = known.placements[0].copies[0][0].file.path
-                problem = Problem(
+                yield Problem(
                     f"also in {other.name}, and nothing says which to take",
                     file.path,
                     name,
@@ -118,6 +112,19 @@ def _add_unmapped(
                     "folder and give --strategy",
                     fault=Fault.MIXED_STEPS,
                 )
-                checkpoint.problems.append(problem)
                 return
-            checkpoint.tensors[name] = whole_tensor(name, file)
+            tensors[name] = whole_tensor(name, file)
+
+
+def as_unsharded(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
+    if reading.strategy is None or reading.whole:
+        return checkpoint
+    strategy = load_strategy(locate(reading.strategy)).require_sound()
+    if any(spec.layout.shards > 1 for _, _, spec in strategy.entries()):
+        raise StratckptError(
+            f"{strategy.path} cuts tensors over {counted(strategy.devices, 'rank')}, but there "
+            "are no rank_N folders here",
+            where=checkpoint.path,
+            hint="give the folder that has them; or drop --strategy, if these tensors are whole",
+        )
+    return checkpoint

@@ -4,13 +4,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from stratckpt.checkpoint.model import Step
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, Problem
-from stratckpt.strategy.loading import files_in
+from stratckpt.storage.listing import each, files_in
+from stratckpt.storage.location import (
+    Location,
+    locate,  # noqa: F401
+)
 from stratckpt.text import some
 from stratckpt.weights.files import SUFFIXES
 
@@ -32,9 +35,9 @@ class FileName(NamedTuple):
     step: Step | None
 
     @classmethod
-    def of(cls, path: Path) -> "FileName":
+    def of(cls, path: Location) -> "FileName":
         """
-        >>> FileName.of(Path("llama_7b_rank_3_1-2_500.ckpt"))
+        >>> FileName.of(locate("llama_7b_rank_3_1-2_500.ckpt"))
         FileName(prefix='llama_7b', rank=3, restart=1, step=Step(epoch=2, step=500))
         """
         stem, step = path.stem, None
@@ -51,7 +54,7 @@ class Save:
 
     step: Step | None
     restart: int
-    candidates: Mapping[int, list[tuple[Path, FileName]]]
+    candidates: Mapping[int, list[tuple[Location, FileName]]]
 
     def __str__(self) -> str:
         text = f"step {self.step}" if self.step else "the files without a step"
@@ -63,19 +66,19 @@ class Save:
         bare = name.prefix if name.rank is not None else name.prefix.removesuffix(str(rank))
         return bare.rstrip("_-") or "checkpoint"
 
-    def files(self) -> dict[int, Path]:
+    def files(self) -> dict[int, Location]:
         """One file per rank. Raises where names show a mix of runs."""
         named = [(path, name) for found in self.candidates.values() for path, name in found]
         if len(runs := {name.prefix: path for path, name in named if name.rank is not None}) > 1:
             raise self._mixed(sorted(runs.values()))
         # A folder that was converted in place has each file twice; one format has to serve.
-        suffixes = [path.suffix.lower() for path, _ in named]
+        suffixes = [path.suffix for path, _ in named]
         usual = max(sorted(set(suffixes), reverse=True), key=suffixes.count)
         files = {}
         for rank, found in self.candidates.items():
             if len({path.stem for path, _ in found}) > 1:
                 raise self._mixed([path for path, _ in found])
-            files[rank], name = max(found, key=lambda item: item[0].suffix.lower() == usual)
+            files[rank], name = max(found, key=lambda item: item[0].suffix == usual)
             if name.rank not in (None, rank):
                 raise Problem(
                     f"this is rank {name.rank}'s file, in the folder of rank {rank}",
@@ -85,7 +88,7 @@ class Save:
                 ).error()
         return files
 
-    def _mixed(self, paths: list[Path]) -> StratckptError:
+    def _mixed(self, paths: list[Location]) -> StratckptError:
         return Problem(
             f"more than one run has {self}: {some([path.name for path in paths])}",
             paths[0].parent,
@@ -94,22 +97,20 @@ class Save:
         ).error()
 
 
-def rank_folders(folder: Path) -> dict[int, Path]:
-    if not folder.is_dir():
-        return {}
-    matches = ((_RANK_FOLDER.fullmatch(path.name), path) for path in folder.iterdir())
-    return dict(sorted((int(match[1]), path) for match, path in matches if match and path.is_dir()))
+def rank_folders(folder: Location) -> dict[int, Location]:
+    matches = ((_RANK_FOLDER.fullmatch(path.name), path) for path in folder.folders())
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 
-def weights_folder(path: Path) -> Path | None:
+def weights_folder(path: Location) -> Location | None:
     """The folder at or in `path` that has the rank_N folders."""
     options = (path / WEIGHTS_FOLDER, path, path / NETWORK_FOLDER)
     return next((folder for folder in options if rank_folders(folder)), None)
 
 
-def saves_in(folder: Path, wanted: int | str | None = None) -> list[Save]:
+def saves_in(folder: Location, wanted: int | str | None = None) -> list[Save]:
     """The latest first. `wanted` is a step, or EPOCH_STEP where epochs repeat step numbers."""
-    grouped: dict[tuple[Step | None, int], dict[int, list[tuple[Path, FileName]]]]
+    grouped: dict[tuple[Step | None, int], dict[int, list[tuple[Location, FileName]]]]
     grouped = defaultdict(lambda: defaultdict(list))
     for rank, path in _weight_paths(folder):
         name = FileName.of(path)
@@ -145,6 +146,8 @@ def is_step(step: Step | None, wanted: int | str) -> bool:
     return step is not None and step == (int(choice[1] or step.epoch), int(choice[2]))
 
 
-def _weight_paths(folder: Path) -> Iterator[tuple[int, Path]]:
-    for rank, rank_folder in rank_folders(folder).items():
-        yield from ((rank, path) for path in files_in(rank_folder, SUFFIXES))
+def _weight_paths(folder: Location) -> Iterator[tuple[int, Location]]:
+    folders = rank_folders(folder)
+    listings = each(lambda path: files_in(path, SUFFIXES), list(folders.values()), folder)
+    for rank, paths in zip(folders, listings, strict=True):
+        yield from ((rank, path) for path in paths)

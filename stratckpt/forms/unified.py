@@ -1,20 +1,47 @@
 """Unified safetensors: whole tensors in parts of similar size, with an index."""
 
 import heapq
+import re
 from collections.abc import Sequence
 
 import orjson
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import warn
-from stratckpt.forms.parts import HYPER_PARAMETERS, NAME_MAP
+from stratckpt.forms.form import Form, Request
+from stratckpt.forms.parts import HYPER_PARAMETERS, NAME_MAP, as_unsharded, open_parts
+from stratckpt.options import Reading
 from stratckpt.planning.plan import Entry, OutputFile, Plan, Task, contents_for
+from stratckpt.storage.location import Location
+from stratckpt.writing.occupancy import Occupants
 
 PART_BYTES = 3 << 30
+_OWN_FILE = re.compile(rf"part[0-9]+\.safetensors|{NAME_MAP}|{HYPER_PARAMETERS}")
 _NEEDED_TO_RESUME = ("epoch_num", "step_num", "loss_scale", "global_batch_size")
 
 
-def plan_unified(source: Checkpoint, entries: Sequence[Entry]) -> Plan:
+class Unified(Form):
+    names = ("unified",)
+
+    def recognises(self, path: Location) -> bool:
+        return (path / NAME_MAP).is_file()
+
+    def open(self, path: Location, reading: Reading) -> Checkpoint:
+        return as_unsharded(open_parts(path), reading)
+
+    def plan(self, request: Request) -> Plan:
+        entries = request.assignment.entries[0]
+        return _plan(request.source, entries, request.part_bytes or PART_BYTES)
+
+    def occupants(self, root: Location, request: Request, plan: Plan) -> Occupants:
+        """The folder holds one save, whose index the output would replace or be hidden by."""
+        found = [path.name for path in root.files() if _OWN_FILE.fullmatch(path.name)]
+        if not self.recognises(root):
+            return Occupants()
+        return Occupants(same_save=found) if request.form in self.names else Occupants(others=found)
+
+
+def _plan(source: Checkpoint, entries: Sequence[Entry], part_bytes: int) -> Plan:
     scalars = [entry for entry in entries if entry.tensor.is_scalar]
     weights = [entry for entry in entries if not entry.tensor.is_scalar]
     absent = [name for name in _NEEDED_TO_RESUME if name not in source.tensors]
@@ -26,7 +53,7 @@ def plan_unified(source: Checkpoint, entries: Sequence[Entry]) -> Plan:
     hyper = OutputFile(HYPER_PARAMETERS, contents_for(source, "safetensors", scalars))
     tasks = []
     weight_map: dict[str, str] = {}
-    for number, part in enumerate(_balanced(weights)):
+    for number, part in enumerate(_balanced(weights, part_bytes)):
         contents = contents_for(source, "safetensors", part, with_strings=False)
         file = OutputFile(f"part{number}.safetensors", contents)
         weight_map |= {entry.tensor.name: file.name for entry in part}
@@ -39,11 +66,11 @@ def plan_unified(source: Checkpoint, entries: Sequence[Entry]) -> Plan:
     )
 
 
-def _balanced(entries: Sequence[Entry]) -> list[list[Entry]]:
+def _balanced(entries: Sequence[Entry], part_bytes: int) -> list[list[Entry]]:
     """The largest tensor left goes to the smallest part."""
     total = sum(entry.tensor.nbytes for entry in entries)
     parts: list[list[Entry]] = [
-        [] for _ in range(max(1, min(len(entries), -(-total // PART_BYTES))))
+        [] for _ in range(max(1, min(len(entries), -(-total // part_bytes))))
     ]
     sizes = [(0, number) for number in range(len(parts))]
     for entry in sorted(entries, key=lambda entry: (-entry.tensor.nbytes, entry.tensor.name)):

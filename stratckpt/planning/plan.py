@@ -1,12 +1,12 @@
 """A plan is data: the files to write, and the shard of each tensor that goes into them."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from stratckpt.checkpoint.model import Checkpoint, Tensor
-from stratckpt.core.fused import Regrouping
 from stratckpt.core.layout import Layout
 from stratckpt.errors import warn
 from stratckpt.text import some
@@ -15,11 +15,10 @@ from stratckpt.weights.index import Blueprint, TensorInfo, WeightFormat
 
 
 class Entry(NamedTuple):
-    """A source tensor, and the layout that it is to have."""
+    """A tensor or a view, and the layout that it is to have."""
 
     tensor: Tensor
     layout: Layout
-    regrouping: Regrouping | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +34,26 @@ class Contents:
     def blueprint(self, local_rank: int) -> Blueprint:
         return self._lay_out(local_rank) if self._is_uneven else self._shared_blueprint
 
+    def shards_of(self, local_rank: int) -> tuple[int, ...]:
+        """A rank's shard under each layout. Ranks that agree on this have equal files."""
+        return tuple(layout.shard_of_rank[local_rank] for layout in self._layouts)
+
     @cached_property
-    def routes(self) -> list[Entry]:
-        """One of each set of entries that are read from the same files in the same way."""
-        keys = ((e.tensor.placements, e.tensor.shape, e.layout, e.regrouping) for e in self.entries)
-        return list(dict(zip(keys, self.entries, strict=True)).values())
+    def routes(self) -> dict[Entry, int]:
+        """One of each set of entries that come from the same files alike, with the set's bytes."""
+        firsts: dict[object, Entry] = {}
+        nbytes: Counter[Entry] = Counter()
+        for entry in self.entries:
+            nbytes[firsts.setdefault((route_of(entry), entry.layout), entry)] += entry.tensor.nbytes
+        return nbytes
+
+    @cached_property
+    def _layouts(self) -> tuple[Layout, ...]:
+        return tuple(dict.fromkeys(entry.layout for entry in self.entries))
 
     @cached_property
     def _is_uneven(self) -> bool:
-        return any(entry.layout.row_blocks for entry in self.entries)
+        return any(layout.row_blocks for layout in self._layouts)
 
     @cached_property
     def _shared_blueprint(self) -> Blueprint:
@@ -52,20 +62,25 @@ class Contents:
     def _lay_out(self, local_rank: int) -> Blueprint:
         shards = (
             TensorInfo(tensor.name, tensor.dtype, layout.box(tensor.shape, local_rank).shape)
-            for tensor, layout, _ in self.entries
+            for tensor, layout in self.entries
         )
         return CODECS[self.format].lay_out(shards, self.strings, self.metadata, self.checksummed)
 
 
 class OutputFile(NamedTuple):
     name: str
-    """Relative to the output folder."""
+    """Relative to the output folder, or the whole name of a file that stands alone."""
     contents: Contents
     local_rank: int = 0
 
     @property
     def size(self) -> int:
         return self.contents.blueprint(self.local_rank).index.size
+
+    @property
+    def identity(self) -> object:
+        """Files that have the same one have the same bytes."""
+        return self.contents, self.contents.shards_of(self.local_rank)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +92,7 @@ class Task:
     documents: Mapping[str, bytes] = field(default_factory=dict)
     """Small files that follow the weights, by name."""
     stage: int = 0
+    """Tasks of one stage may share reads, so they are written together."""
 
     @property
     def size(self) -> int:
@@ -90,6 +106,8 @@ class Plan:
     """Written first. They name all that is to come, so a loader fails on a part of the output."""
     closing: Mapping[str, bytes] = field(default_factory=dict)
     """Written once every task is finished."""
+    unseen_stages: Collection[int] = ()
+    """Stages that this machine cannot plan in full, as it sees only a part of the source."""
 
     @property
     def weight_names(self) -> list[str]:
@@ -101,6 +119,20 @@ class Plan:
         return {**self.opening, **own, **self.closing}
 
 
+def route_of(entry: Entry) -> object:
+    """What decides which source shards a target shard overlaps. With equal cuts, no shape does."""
+    tensor, layout = entry
+    if not tensor.placements:  # A view, or a counter that no file stores.
+        return tensor
+    is_uneven = layout.row_blocks or any(p.layout.row_blocks for p in tensor.placements)
+    return tensor.placements, tensor.shape if is_uneven or 0 in tensor.shape else None
+
+
+def file_order(entry: Entry) -> tuple[int, str]:
+    """It does not depend on the source's order, so that all machines write alike."""
+    return -entry.tensor.dtype.size, entry.tensor.name
+
+
 def contents_for(
     source: Checkpoint,
     file_format: WeightFormat,
@@ -109,8 +141,7 @@ def contents_for(
     with_strings: bool = True,
     metadata: Mapping[str, str] | None = None,
 ) -> Contents:
-    """In an order that does not depend on the source's, so that all machines write alike."""
-    ordered = sorted(entries, key=lambda entry: (-entry.tensor.dtype.size, entry.tensor.name))
+    ordered = sorted(entries, key=file_order)
     strings = source.strings if with_strings else {}
     return Contents(file_format, ordered, strings, metadata or {}, source.has_checksums)
 

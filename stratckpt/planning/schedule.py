@@ -1,18 +1,25 @@
-"""Cutting the work into batches of ranks, and those into moves that fit a buffer."""
+"""Cutting the work into batches of ranks, and a batch into moves that each fit a buffer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, groupby, zip_longest
 from math import gcd
 from typing import NamedTuple
 
 from stratckpt.checkpoint.model import Tensor
+from stratckpt.checkpoint.view import View
 from stratckpt.core.box import Box
-from stratckpt.core.fused import origins
 from stratckpt.core.layout import Layout
-from stratckpt.planning.plan import Entry, OutputFile, Task
+from stratckpt.planning.plan import Contents, Entry, OutputFile, Task, file_order
 from stratckpt.text import spans
 
-MAX_BATCH = 16
+Bands = Callable[[Tensor, Box], Iterable[Box]]
+_Holders = Mapping[int, Sequence[int]]
+"""For each wanted shard, the numbers of the files that hold it."""
+
+_USUAL_BATCH = 16
+_REREADING = 0.01
+"""The share of the source that smaller batches may read again, such as replicated norms."""
 
 
 class Move(NamedTuple):
@@ -20,67 +27,131 @@ class Move(NamedTuple):
 
     tensor: Tensor
     band: Box
-    source_shift: int
-    """How many rows further on the band lies in the source. Only fused weights move."""
     shards: Sequence[tuple[Box, Sequence[int]]]
     """Target shards that the band may meet, each with the numbers of the files that hold it."""
 
 
-def batches(tasks: Sequence[Task], at_least: int = 2) -> list[list[Task]]:
+def batches(tasks: Sequence[Task], at_least: int, largest: int, *, grow: bool) -> list[list[Task]]:
     """Ranks that are written together, and so share their reads.
 
-    Larger batches read less, and smaller ones lose less to an interruption.
+    A smaller batch loses less to an interruption, so it may `grow` only while other batches
+    would read the same bytes, up to `largest` ranks. Ranks with equal files count as one.
     """
-    size = min(MAX_BATCH, -(-len(tasks) // at_least))
+    by_stage: dict[int, dict[object, list[Task]]] = defaultdict(dict)
+    for task in tasks:
+        equal = tuple(file.identity for file in task.files)
+        by_stage[task.stage].setdefault(equal, []).append(task)
+    usual = min(_USUAL_BATCH, -(-sum(map(len, by_stage.values())) // at_least))
     result = []
-    for _, group in groupby(tasks, key=lambda task: task.stage):
-        stage = list(group)
-        entries = (entry for file in stage[0].files for entry in file.contents.entries)
-        layout = _widest_shared(entries)
-        stage.sort(key=lambda task: layout.shard_of_rank[task.files[0].local_rank] if layout else 0)
-        result += [stage[start : start + size] for start in range(0, len(stage), size)]
+    for stage in by_stage.values():
+        groups = list(stage.values())
+        if layout := _widest_shared(groups[0][0]):
+            groups.sort(key=lambda group: layout.shard_of_rank[group[0].files[0].local_rank])
+        limit = min(len(groups), largest)
+        size = min(usual, limit)
+        while (
+            grow and size < limit and _rereading([group[0] for group in groups], size) > _REREADING
+        ):
+            size = min(2 * size, limit)
+        result += [list(chain(*groups[at : at + size])) for at in range(0, len(groups), size)]
     return result
 
 
-def moves(files: Sequence[OutputFile], band_bytes: int) -> Iterator[Move]:
-    """In the order of each file's bytes, so that the disk sees nearly sequential writes."""
-    wanted: dict[tuple[str, Layout], tuple[Entry, dict[int, list[int]]]] = {}
-    for number, file in enumerate(files):
-        for entry in file.contents.entries:
-            _, holders = wanted.setdefault((entry.tensor.name, entry.layout), (entry, {}))
-            holders.setdefault(entry.layout.shard_of_rank[file.local_rank], []).append(number)
-    for entry, holders in wanted.values():
-        runs = _side_by_side(entry.tensor, entry.layout, holders)
-        streams = (_moves_to(entry, {n: holders[n] for n in run}, band_bytes) for run in runs)
-        # Files take turns, since the kernel lets only one thread write to each at a time.
-        yield from filter(None, chain.from_iterable(zip_longest(*streams)))
+def moves(files: Sequence[OutputFile], bands: Bands) -> Iterator[tuple[Move, ...]]:
+    """In the order of each file's bytes, so that the disk sees nearly sequential writes.
 
-
-def _moves_to(entry: Entry, holders: Mapping[int, list[int]], band_bytes: int) -> Iterator[Move]:
-    tensor, layout, regrouping = entry
-    shards = [(layout.grid(tensor.shape).box(shard), files) for shard, files in holders.items()]
-    for part, shift in origins(Box.hull(box for box, _ in shards), regrouping):
-        for band in part.bands(band_bytes // tensor.dtype.size):
-            yield Move(tensor, band, shift, shards)
-
-
-def _side_by_side(tensor: Tensor, layout: Layout, wanted: Mapping[int, object]) -> Iterator[range]:
-    """Runs of adjacent column cuts of the same rows, which end wherever a source shard does too.
-
-    A narrower run would read rows twice, and a wider one copy them once more in memory.
+    The moves of one tuple draw on the same bytes, so one thread should make them in turn.
     """
-    source = tensor.placements[0].layout if tensor.placements else layout
-    columns = list(zip(layout.cuts, source.cuts, strict=True))[1:]
-    width = next((new // gcd(new, old) for new, old in reversed(columns) if new > 1), 1)
-    for _, row in groupby(sorted(wanted), key=lambda shard: shard // width):
-        yield from (range(first, last + 1) for first, last in spans(row))
+    wanted = _wanted(files)
+    together: dict[object, list[Entry]] = {}
+    for entry in wanted if len(files) == 1 else sorted(wanted, key=file_order):
+        together.setdefault(_fused_weight_of(entry) or entry, []).append(entry)
+    for entries in together.values():
+        yield from zip(*(_moves_of(e, wanted[e], bands) for e in entries), strict=False)
 
 
-def _widest_shared(entries: Iterator[Entry]) -> Layout | None:
+def _wanted(files: Sequence[OutputFile]) -> dict[Entry, _Holders]:
+    numbers: dict[Contents, list[int]] = defaultdict(list)
+    for number, file in enumerate(files):
+        numbers[file.contents].append(number)
+    members: dict[Entry, tuple[Contents, ...]] = defaultdict(tuple)
+    for contents in numbers:
+        for entry in contents.entries:
+            members[entry] += (contents,)
+    holders: dict[tuple[Layout, tuple[Contents, ...]], dict[int, list[int]]] = {}
+    for layout, within in {(entry.layout, within) for entry, within in members.items()}:
+        by_shard = holders[layout, within] = defaultdict(list)
+        for number in (number for contents in within for number in numbers[contents]):
+            by_shard[layout.shard_of_rank[files[number].local_rank]].append(number)
+    return {entry: holders[entry.layout, within] for entry, within in members.items()}
+
+
+def _fused_weight_of(entry: Entry) -> object:
+    """What the two halves of a fused weight have in common. None for any other entry."""
+    view, layout = entry
+    if not isinstance(view, View) or len(view.pieces) != 1 or layout.shards > 1:
+        return None
+    [piece] = view.pieces
+    if not piece.is_half or view.is_padded:
+        return None
+    return piece.source, piece.taken.start, piece.taken.shape, piece.axes, view.dtype, layout
+
+
+def _moves_of(entry: Entry, holders: _Holders, bands: Bands) -> Iterator[Move]:
+    tensor, layout = entry
+    grid, width = layout.grid(tensor.shape), _side_by_side(entry)
+
+    def stream(first: int, last: int) -> Iterator[Move]:
+        shards = [(grid.box(shard), holders[shard]) for shard in range(first, last + 1)]
+        hull = Box.hull(box for box, _ in shards)
+        return (Move(tensor, band, shards) for band in bands(tensor, hull))
+
+    rows = groupby(sorted(holders), key=lambda shard: shard // width)
+    streams = [stream(*span) for _, row in rows for span in spans(row)]
+    # Files take turns, since the kernel lets only one thread write to each at a time.
+    return filter(None, chain.from_iterable(zip_longest(*streams)))
+
+
+def _side_by_side(entry: Entry) -> int:
+    """How many adjacent column cuts are read as one: up to where a source shard ends too.
+
+    Fewer would read rows twice, and more would copy them once more in memory.
+    """
+    tensor, layout = entry
+    placements = tensor.placements
+    if isinstance(tensor, View) and len(tensor.pieces) == 1 and not tensor.transposes:
+        source = tensor.pieces[0].source
+        placements = source.placements if source.shape[1:] == tensor.shape[1:] else ()
+    stored = placements[0].layout.cuts if placements else (1,) * layout.ndim
+    columns = list(zip(layout.cuts, stored, strict=True))[1:]
+    return next((new // gcd(new, old) for new, old in reversed(columns) if new > 1), 1)
+
+
+def _rereading(tasks: Sequence[Task], size: int) -> float:
+    """The bytes that batches of `size` read again, as a share of those that they read at all."""
+    nbytes: dict[Contents, Counter[tuple[Layout, int]]] = {}
+    readers: dict[object, set[int]] = defaultdict(set)
+    sizes: dict[object, float] = {}
+    for number, task in enumerate(tasks):
+        for kind, (_, contents, rank) in enumerate(task.files):
+            if contents not in nbytes:
+                nbytes[contents] = Counter()
+                for entry, count in contents.routes.items():
+                    nbytes[contents][entry.layout, _side_by_side(entry)] += count
+            for (layout, width), count in nbytes[contents].items():
+                rows = kind, layout, width, layout.shard_of_rank[rank] // width
+                readers[rows].add(number // size)
+                sizes[rows] = count * width / layout.shards
+    again = sum(sizes[rows] * (len(found) - 1) for rows, found in readers.items())
+    return again / max(sum(sizes.values()), 1)
+
+
+def _widest_shared(task: Task) -> Layout | None:
     """The layout whose shard order puts together the ranks that can share the most reading."""
-    shared: dict[Layout, int] = {}
-    for tensor, layout, _ in entries:
-        sharers = layout.mesh.devices // layout.cuts[0] if layout.ndim else 1
-        if layout.shards > 1 and sharers > 1:
-            shared[layout] = shared.get(layout, 0) + tensor.nbytes * (sharers - 1)
+    shared: Counter[Layout] = Counter()
+    for file in task.files:
+        for (_, layout), nbytes in file.contents.routes.items():
+            sharers = layout.mesh.devices // layout.cuts[0] if layout.ndim else 1
+            if layout.shards > 1 and sharers > 1:
+                shared[layout] += nbytes * (sharers - 1)
     return max(shared, key=shared.__getitem__, default=None)

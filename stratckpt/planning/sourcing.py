@@ -1,16 +1,27 @@
-"""Which source files a target rank reads."""
+"""Which source files a target rank reads.
+
+Say that the source is dp 2, mp 2, so ranks 0 and 2 hold the top half of each weight, and ranks 1
+and 3 the bottom half. The optimizer has cut `w` again, into quarters on ranks 0, 2, 1 and 3. A
+target rank that wants the third quarter of `w`, the bottom of `v` and all of `norm` has:
+
+    w     only in rank 1's file       so rank 1 is required
+    v     in rank 1's or rank 3's     rank 1 is being read already
+    norm  in any rank's               rank 1 again
+
+So it reads one file. Shards with the fewest copies choose first.
+"""
 
 from collections.abc import Iterable, Sequence
 from math import lcm
 from typing import NamedTuple, TypeVar
 
-from stratckpt.checkpoint.coverage import absent_holders, missing_shards
-from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.core.fused import origins
+from stratckpt.checkpoint.checks.coverage import absent_holders, missing_shards
+from stratckpt.checkpoint.model import Checkpoint, Tensor
+from stratckpt.core.box import Box
 from stratckpt.core.layout import Layout
 from stratckpt.errors import StratckptError
 from stratckpt.planning.plan import Entry, Task
-from stratckpt.strategy.model import Families, Strategy
+from stratckpt.strategy.model import LayoutLookup, Strategy
 from stratckpt.strategy.spec import LayoutSpec, aligned, saved_layout
 from stratckpt.weights.index import WeightFile
 
@@ -51,37 +62,34 @@ class Sourcing:
         return self._files[task]
 
     def _demand(self, entry: Entry, shard: int) -> _Demand:
-        tensor, layout, regrouping = entry
-        # With equal cuts, which shards overlap depends on their number and not on the shape.
-        uneven = regrouping or layout.row_blocks or not tensor.nbytes
-        uneven = uneven or any(placement.layout.row_blocks for placement in tensor.placements)
-        key = tensor.placements, layout, shard, (tensor.shape, regrouping) if uneven else None
+        key = entry, shard
         if key not in self._demands:
-            self._demands[key] = self._work_out(entry, shard)
+            tensor, layout = entry
+            origins = tensor.origins(layout.grid(tensor.shape).box(shard))
+            found = (files for stored, box in origins for files in self._copies(stored, box))
+            copies = {id(files): files for files in found}.values()
+            required = frozenset(files[0] for files in copies if len(files) == 1)
+            choices = (files for files in copies if len(files) > 1)
+            self._demands[key] = _Demand(required, tuple(choices))
         return self._demands[key]
 
-    def _work_out(self, entry: Entry, shard: int) -> _Demand:
-        tensor, layout, regrouping = entry
-        box = layout.grid(tensor.shape).box(shard)
-        boxes = [part.shifted(rows) for part, rows in origins(box, regrouping)]
+    def _copies(self, tensor: Tensor, box: Box) -> list[tuple[WeightFile, ...]]:
+        """For each stored shard that meets `box`, the files that have it."""
         absent: list[int] = []
         for placement in tensor.placements:
-            grid = placement.layout.grid(tensor.shape)
-            shards = dict.fromkeys(s for box in boxes for s in grid.overlapping(box))
-            if all(placement.copies[s] for s in shards):
-                stored = [placement.files_by_shard[s] for s in shards]
-                required = frozenset(files[0] for files in stored if len(files) == 1)
-                return _Demand(required, tuple(files for files in stored if len(files) > 1))
+            shards = placement.layout.grid(tensor.shape).overlapping(box)
+            if all(placement.copies[shard] for shard in shards):
+                return [placement.files_by_shard[shard] for shard in shards]
             absent = absent or absent_holders(placement, shards)
         if absent:
             raise missing_shards(self._source, [tensor.name], set(absent)).error()
-        return _Demand(frozenset(), ())
+        return []
 
 
 def source_ranks(source: Strategy, target: Strategy, rank: int) -> list[int]:
     """The same question for two strategies alone, of a run that has all its replicas."""
     stage, local_rank = target.stage_of(rank), rank % target.stage_devices
-    wanted = Families(target, source.parameters.keys() | target.parameters.keys())
+    wanted = LayoutLookup(target, source.parameters.keys() | target.parameters.keys())
     choices = set()
     for name, specs in source.parameters.items():
         (number, held), listed = next(iter(specs.items())), wanted.specs(name)
@@ -101,7 +109,7 @@ def source_ranks(source: Strategy, target: Strategy, rank: int) -> list[int]:
 
 
 def _one_of_each(choices: Iterable[Sequence[Item]], chosen: set[Item]) -> set[Item]:
-    """As few as is easy: a replica comes from where something is read anyway, if it can."""
+    """A small set that has one of each shard's replicas, chosen greedily."""
     for replicas in sorted(choices, key=len):
         if chosen.isdisjoint(replicas):
             chosen.add(replicas[0])

@@ -1,10 +1,10 @@
-"""Deciding where each source tensor goes under a target strategy. None is dropped or guessed at."""
+"""Giving each tensor its layout under a target strategy. No tensor is dropped or guessed at."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import accumulate
 
-from stratckpt.checkpoint.coverage import require_seen
+from stratckpt.checkpoint.checks.coverage import require_seen
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.core import names
 from stratckpt.core.layout import Layout
@@ -12,7 +12,7 @@ from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError, warn
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Entry
-from stratckpt.strategy.model import Families, Strategy
+from stratckpt.strategy.model import LayoutLookup, Strategy
 from stratckpt.strategy.spec import LayoutSpec, saved_layout
 from stratckpt.text import counted, some
 from stratckpt.views.fusion import Fusion
@@ -33,38 +33,34 @@ class Assignment:
 
 class Targeting:
     def __init__(
-        self, source: Checkpoint, reading: Reading, *, keep_unlisted: bool = False
+        self, source: Checkpoint, reading: Reading, fusion: Fusion, *, keep_unlisted: bool = False
     ) -> None:
         self.source = source
         self.reading = reading
+        self.fusion = fusion
         self.keep_unlisted = keep_unlisted
-        self.fusion = Fusion.parse(source, reading.fused, reading.fused_fixed)
 
-    def unsharded(self, choose: Callable[[str], bool | str] | None = None) -> list[Entry]:
-        """Every tensor whole, for a single file or a unified folder."""
+    def unsharded(self) -> Assignment:
+        """Every tensor whole, for a single file or a folder of parts."""
         tensors = self.source.tensors
         _note_accumulators(list(filter(names.is_accumulator, tensors)))
-        entries: dict[str, Entry] = {}
+        entries = []
         for name, tensor in tensors.items():
-            if names.is_accumulator(name) or not (choice := choose(name) if choose else name):
-                continue
-            _note_ids(name, self._source_spec(name), None)
-            entry = self._entry(tensor, Layout.replicated(len(tensor.shape)))
-            if isinstance(choice, str) and choice != name:
-                entry = entry._replace(tensor=replace(entry.tensor, name=choice, stored_as=name))
-            if entries.setdefault(entry.tensor.name, entry) is not entry:
-                raise StratckptError(f"two tensors would be named {entry.tensor.name}")
-        return list(entries.values())
+            if not names.is_accumulator(name):
+                _note_ids(name, self._source_spec(name), None)
+                entries.append(self._entry(tensor, Layout.replicated(len(tensor.shape))))
+        unseen = [name for name in self.source.unseen if not names.is_accumulator(name)]
+        return Assignment(Strategy(self.source.path, {}), {0: entries}, {0: unseen})
 
     def assign(self, target: Strategy) -> Assignment:
         target = self._fitted(target)
-        family = Families(target, self.source.names | target.parameters.keys())
-        self._require_parameters(target, family)
+        lookup = LayoutLookup(target, self.source.names | target.parameters.keys())
+        self._require_parameters(target, lookup)
         entries: dict[int, list[Entry]] = {stage: [] for stage in target.stages or [0]}
         unseen: dict[int, list[str]] = {stage: [] for stage in entries}
         unlisted, accumulators = [], []
         for name, tensor in self.source.tensors.items():
-            if specs := _target_specs(family, name):
+            if specs := _target_specs(lookup, name):
                 for stage, spec in specs.items():
                     entries[stage].append(self._entry(tensor, self._layout(tensor, spec, target)))
             elif names.is_accumulator(name):
@@ -73,9 +69,9 @@ class Targeting:
                 unlisted.append(tensor)
         for name in self.source.unseen:
             everywhere = [] if names.is_accumulator(name) else entries
-            for stage in _target_specs(family, name) or everywhere:
+            for stage in _target_specs(lookup, name) or everywhere:
                 unseen[stage].append(name)
-        self._require_reason_for(unlisted, target, family)
+        self._require_reason_for(unlisted, target, lookup)
         _note_accumulators(accumulators)
         for tensor in unlisted:
             entry = self._entry(tensor, Layout.replicated(len(tensor.shape), target.stage_devices))
@@ -84,10 +80,7 @@ class Targeting:
         return Assignment(target, entries, unseen)
 
     def _entry(self, tensor: Tensor, layout: Layout) -> Entry:
-        regrouping = self.fusion.regrouping(tensor, layout.mesh_cuts[0] if layout.ndim else 1)
-        if self.reading.replicas == "first" or names.is_per_rank(tensor.name):
-            tensor = tensor.from_first_copies()
-        return Entry(tensor, layout, regrouping)
+        return Entry(self.fusion.regrouped(tensor, layout), layout)
 
     def _layout(self, tensor: Tensor, spec: LayoutSpec, target: Strategy) -> Layout:
         _note_ids(tensor.name, self._source_spec(tensor.name), spec)
@@ -99,7 +92,7 @@ class Targeting:
 
     def _fitted(self, target: Strategy) -> Strategy:
         def fitted(name: str, spec: LayoutSpec) -> LayoutSpec:
-            own = names.parameter_of(name, self.source.names) or name
+            own = self.source.parameter_of(name)
             if tensor := self.source.tensors.get(name) or self.source.tensors.get(own):
                 return _fit(tensor, spec, target)
             listed = self._source_spec(own)
@@ -107,11 +100,11 @@ class Targeting:
 
         return target.with_specs(fitted)
 
-    def _require_parameters(self, target: Strategy, family: Families) -> None:
+    def _require_parameters(self, target: Strategy, lookup: LayoutLookup) -> None:
         absent = sorted(
             target.parameters.keys() - self.source.tensors.keys() - self.source.unseen.keys()
         )
-        state = [name for name in absent if names.is_optimizer_state(name, family.known)]
+        state = [name for name in absent if names.is_optimizer_state(name, lookup.known)]
         if parameters := sorted(set(absent) - set(state), key=names.natural_order):
             message = (
                 f"{counted(len(parameters), 'parameter')} that the source lacks: {some(parameters)}"
@@ -128,21 +121,22 @@ class Targeting:
             warn(f"the source lacks optimizer state that the target lists: {some(state)}")
 
     def _require_reason_for(
-        self, unlisted: list[Tensor], target: Strategy, family: Families
+        self, unlisted: list[Tensor], target: Strategy, lookup: LayoutLookup
     ) -> None:
         """The target may cut a tensor that it does not list, or have lost the stage that does."""
-        trained = {names.parameter_of(name, family.known) for name in self.source.tensors}
+        trained = set(self.source.owners.values())
         patterns = set(map(names.pattern_of, target.parameters))
 
         def is_doubtful(tensor: Tensor) -> bool:
             if tensor.has_layout:
-                return tensor.placements[0].layout.shards > 1 or not names.is_per_rank(tensor.name)
+                is_cut = any(p.layout.shards > 1 for one in tensor.stored for p in one.placements)
+                return is_cut or not names.is_per_rank(tensor.name)
             # Where the source's strategy omits it too, it is whole in both jobs.
             is_weight = tensor.name in trained or names.pattern_of(tensor.name) in patterns
             return self.source.strategy is None and is_weight
 
         doubtful = [tensor.name for tensor in unlisted if is_doubtful(tensor)]
-        doubtful = [name for name in doubtful if not names.parameter_of(name, family.known)]
+        doubtful = [name for name in doubtful if not names.parameter_of(name, lookup.known)]
         if not doubtful or not target.stages:
             return
         message = (
@@ -158,10 +152,10 @@ class Targeting:
         warn(f"the target has {message}; they go whole to every rank")
 
 
-def _target_specs(family: Families, name: str) -> Mapping[int, LayoutSpec]:
+def _target_specs(lookup: LayoutLookup, name: str) -> Mapping[int, LayoutSpec]:
     """Only a job that lists accumulators has them."""
-    is_unwanted = names.is_accumulator(name) and name not in family.strategy.parameters
-    return {} if is_unwanted else family.specs(name)
+    is_unwanted = names.is_accumulator(name) and name not in lookup.strategy.parameters
+    return {} if is_unwanted else lookup.specs(name)
 
 
 def _fit(tensor: Tensor, spec: LayoutSpec, target: Strategy) -> LayoutSpec:

@@ -2,10 +2,11 @@
 
 import json
 
-from stratckpt.forms.saves import WEIGHTS_FOLDER
+from stratckpt.forms.opening import form_named
 from stratckpt.report.console import say, say_lines, say_table, styled
 from stratckpt.report.written import print_derivation
 from stratckpt.results import Resharded
+from stratckpt.storage.location import locate
 from stratckpt.text import byte_size, counted, numbered, ranges
 
 
@@ -21,20 +22,20 @@ def print_resharded(result: Resharded) -> None:
     if kept := [rank.rank for rank in result.ranks if rank.was_finished]:
         say(f"finished by an earlier command: {numbered(unit, kept)}")
     say("would write " if result.dry_run else "wrote ", (str(result.output), "bold"), f": {what}")
-    if result.dry_run:
+    if result.dry_run and result.free_bytes is not None:
         needed = sum(rank.bytes for rank in result.ranks if not rank.was_finished)
         shortfall = ", which is too little" * (needed > result.free_bytes)
         say(f"free disk: {byte_size(result.free_bytes)}", (shortfall, "bold red"))
     elif result.awaited_ranks:
         say(f"the output is whole once it also has {numbered(unit, result.awaited_ranks)}")
-    else:
+    elif not result.dry_run:
         say()
         say("To resume in MindFormers, set:" if result.step else "To load it in MindFormers, set:")
         say_lines(styled("  ", (line, "cyan")) for line in _yaml(result))
 
 
 def _yaml(result: Resharded) -> list[str]:
-    folder = result.output if result.form == "unified" else result.output / WEIGHTS_FOLDER
+    folder = form_named(result.form).load_path(locate(result.output))
     path, resumes = json.dumps(str(folder), ensure_ascii=False), result.step is not None
     if result.form == "checkpoint2":
         return ["checkpoint:", f"  load_path: {path}", "  no_load_optim: False"]

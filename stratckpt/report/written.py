@@ -2,12 +2,11 @@
 
 from stratckpt.report.console import fields_of, print_json, say, say_paragraph
 from stratckpt.results import Derivation, Written
-from stratckpt.storage.documents import STANDARD_STREAM
 from stratckpt.text import byte_size, counted
 
 
 def print_written(written: Written, *, as_json: bool) -> None:
-    if written.files == (STANDARD_STREAM,):  # Standard output has the file itself.
+    if list(map(str, written.files)) == ["-"]:  # Standard output has the file itself.
         print_derivation(written.derivation, stderr=True)
     elif as_json:
         print_json(fields_of(written))

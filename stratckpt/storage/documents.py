@@ -6,59 +6,50 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from stratckpt.core.limits import MAX_DOCUMENT_BYTES
-from stratckpt.errors import StratckptError
+from stratckpt.findings import FormatError, SchemaError
+from stratckpt.storage.location import STANDARD_STREAM, Location
 from stratckpt.text import byte_size
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
-STANDARD_STREAM = Path("-")
 _MAX_MESSAGE = 200
 _MAX_FAULTS = 1000
 _LONG_SECTION = 100
 
 
-class FormatError(StratckptError):
-    """A file that cannot be read: empty, cut short, corrupt or encrypted."""
-
-
-class WrongKindError(FormatError):
-    """A file of another kind than the one asked for."""
-
-
-class SchemaError(FormatError):
-    """A document that parses, but lacks fields or has wrong ones."""
-
-    def __init__(self, faults: list[tuple[str, str]], *, where: object, hint: str = "") -> None:
-        place, message = faults[0]
-        more = f" (and {len(faults) - 1} more)" if len(faults) > 1 else ""
-        super().__init__(f"{place}: {message}{more}", where=where, hint=hint)
-        self.faults = faults
-        """Each fault's path in the document, and what is wrong there."""
-
-
-def read_document(path: Path) -> bytes:
+def read_document(path: Location, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
     """The bytes of a file, or of standard input for `-`."""
-    if path == STANDARD_STREAM:
-        data = sys.stdin.buffer.read(MAX_DOCUMENT_BYTES + 1)
-    elif path.stat().st_size > MAX_DOCUMENT_BYTES:
-        raise _too_large(path)
-    else:
-        with path.open("rb") as file:
-            data = file.read(MAX_DOCUMENT_BYTES + 1)
-    if len(data) > MAX_DOCUMENT_BYTES:
-        raise _too_large(path)
+    data = sys.stdin.buffer.read(limit + 1) if path == STANDARD_STREAM else path.read(limit)
+    if data is None or len(data) > limit:
+        raise FormatError(
+            f"larger than the limit of {byte_size(limit)} for this kind of file",
+            where=path,
+            hint="check that it is not a weight file",
+        )
     if not data:
         raise empty_file(path)
     return data
 
 
-def empty_file(path: Path) -> FormatError:
+def empty_file(path: Location) -> FormatError:
     return FormatError("the file is empty", where=path, hint="copy or save it again")
+
+
+def file_within(folder: Location, name: str, index: Location) -> Location:
+    """A file that `index` names. Links are followed: model caches are made of them."""
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
+        raise FormatError(
+            f"the file name {name!r} points outside the folder",
+            where=index,
+            hint="names in an index are relative to its folder, and stay within it",
+        )
+    return folder / relative
 
 
 def parse_json(data: bytes, where: object) -> Any:
@@ -74,7 +65,7 @@ def parse_json(data: bytes, where: object) -> Any:
     return document
 
 
-def read_json(path: Path, schema: str) -> Any:
+def read_json(path: Location, schema: str) -> Any:
     document = parse_json(read_document(path), path)
     check_schema(document, schema, path)
     return document
@@ -128,11 +119,3 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"duplicate key {key!r}")
     return members
-
-
-def _too_large(path: Path) -> FormatError:
-    return FormatError(
-        f"larger than the limit of {byte_size(MAX_DOCUMENT_BYTES)} for this kind of file",
-        where=path,
-        hint="check that it is not a weight file",
-    )

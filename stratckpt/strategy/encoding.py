@@ -1,11 +1,10 @@
 """Writing a strategy or group file in either encoding, with a word on what that cannot carry."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Literal
 
 from stratckpt.errors import StratckptError, warn
-from stratckpt.storage.documents import STANDARD_STREAM
+from stratckpt.storage.location import STANDARD_STREAM, Location
 from stratckpt.strategy import json, protobuf
 from stratckpt.strategy.files import GroupFile, StrategyFile
 from stratckpt.text import counted, some
@@ -13,9 +12,9 @@ from stratckpt.text import counted, some
 Encoding = Literal["json", "protobuf"]
 
 
-def encoding_for(output: Path, asked: str | None, for_a_pipe: Encoding) -> Encoding:
+def encoding_for(output: Location, asked: str | None, for_a_pipe: Encoding) -> Encoding:
     """MindSpore reads a name that ends in .json as JSON, and any other as protobuf."""
-    suffix = output.suffix.lower()
+    suffix = output.suffix
     if asked not in (None, "json", "protobuf") or suffix == ".safetensors":
         raise StratckptError(
             f"a strategy or group file cannot become {asked or 'safetensors'} weights",
@@ -73,7 +72,7 @@ def _note_json_losses(file: StrategyFile) -> None:
         )
 
 
-def _require_distinct(names: list[str], path: Path) -> None:
+def _require_distinct(names: list[str], path: Location) -> None:
     for name, count in Counter(names).most_common(1):
         if count > 1:
             raise StratckptError(f"{name} is in it {count} times; JSON can hold one", where=path)

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from stratckpt.storage.location import Location
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import counted
 
@@ -45,7 +45,7 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class StrategyFile:
-    path: Path
+    path: Location
     current_stage: int
     operators: tuple[Operator, ...]
     parameters: tuple[Parameter, ...]
@@ -92,7 +92,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class GroupFile:
-    path: Path
+    path: Location
     groups: tuple[Group, ...]
     restore_ranks: tuple[int, ...] | None
     """None in files from before MindSpore 1.6."""

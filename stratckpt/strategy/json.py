@@ -1,11 +1,12 @@
 """Strategy and group files in JSON."""
 
-from pathlib import Path
 from typing import Any
 
 import orjson
 
-from stratckpt.storage.documents import FormatError, WrongKindError, check_schema, parse_json
+from stratckpt.findings import FormatError, WrongKindError
+from stratckpt.storage.documents import check_schema, parse_json
+from stratckpt.storage.location import Location
 from stratckpt.strategy.files import Group, GroupFile, Operator, Parameter, StrategyFile
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import some
@@ -17,7 +18,7 @@ _RESTORE_RANKS = "ckpt_restore_rank_list"
 _MODELLED = ("$schema", "current_stage", _OPERATORS, _LAYOUTS)
 
 
-def decode(data: bytes, path: Path) -> StrategyFile | GroupFile:
+def decode(data: bytes, path: Location) -> StrategyFile | GroupFile:
     document = parse_json(data, path)
     keys = list(document) if isinstance(document, dict) else []
     if _GROUPS in keys:
@@ -50,7 +51,7 @@ def encode_groups(file: GroupFile, *, pretty: bool = False) -> bytes:
     return _dump({_GROUPS: dict(file.groups), **restore}, file.path, pretty)
 
 
-def _dump(document: object, path: Path, pretty: bool) -> bytes:
+def _dump(document: object, path: Location, pretty: bool) -> bytes:
     style = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE if pretty else 0
     try:
         return orjson.dumps(document, option=orjson.OPT_SORT_KEYS | style)
@@ -58,7 +59,7 @@ def _dump(document: object, path: Path, pretty: bool) -> bytes:
         raise FormatError(f"cannot be written as JSON: {error}", where=path) from None
 
 
-def _decode_strategy(document: dict[str, Any], path: Path) -> StrategyFile:
+def _decode_strategy(document: dict[str, Any], path: Location) -> StrategyFile:
     check_schema(document, "strategy", path)
     operators = tuple(
         Operator(name, item["stage"], tuple(map(tuple, item["parallel_strategy"])))
@@ -98,7 +99,7 @@ def _encode_layout(spec: LayoutSpec) -> dict[str, object]:
     return {key: value for key, value in item.items() if value is not None}
 
 
-def _decode_groups(document: dict[str, Any], path: Path) -> GroupFile:
+def _decode_groups(document: dict[str, Any], path: Location) -> GroupFile:
     check_schema(document, "groups", path)
     groups = tuple(Group(name, tuple(ranks)) for name, ranks in document[_GROUPS].items())
     restore = document.get(_RESTORE_RANKS)

@@ -1,44 +1,60 @@
 """Finding and reading strategy files, whatever their encoding."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
-from stratckpt.core.names import natural_order
 from stratckpt.errors import StratckptError, warn
-from stratckpt.storage.documents import STANDARD_STREAM, WrongKindError, read_document
+from stratckpt.findings import FormatError, WrongKindError
+from stratckpt.storage.documents import read_document
+from stratckpt.storage.listing import each, files_in
+from stratckpt.storage.location import STANDARD_STREAM, Location
 from stratckpt.strategy import json, protobuf
 from stratckpt.strategy.files import GroupFile, StrategyFile
 from stratckpt.strategy.model import Strategy
 from stratckpt.weights.kinds import HEAD_BYTES, Kind, kind_of, kind_of_file
 
 STRATEGY_FOLDER = "strategy"
-_DECODERS: dict[Kind, Callable[[bytes, Path], StrategyFile | GroupFile]] = {
+_SURELY_SMALL_BYTES = 1 << 20
+_DECODERS: dict[Kind, Callable[[bytes, Location], StrategyFile | GroupFile]] = {
     Kind.STRATEGY: protobuf.decode_strategy,
     Kind.GROUPS: protobuf.decode_groups,
     Kind.JSON: json.decode,
 }
 
 
-class DescriptionReader:
+class StrategyReader:
     """Reads strategy and group files, and parses equal bytes once: a stage's ranks repeat them."""
 
     def __init__(self) -> None:
         self._parsed: dict[bytes, StrategyFile | GroupFile] = {}
+        self._fetched: dict[Location, StrategyFile | GroupFile] = {}
 
-    def read(self, path: Path) -> StrategyFile | GroupFile:
-        if path.is_file():
+    def read(self, path: Location) -> StrategyFile | GroupFile:
+        if file := self._fetched.pop(path, None):
+            return file
+        if path.is_file() and path.status().size > _SURELY_SMALL_BYTES:
             _refuse_weights(kind_of_file(path), path)  # Before reading gigabytes.
         return self.decode(read_document(path), path)
 
-    def decode(self, data: bytes, path: Path) -> StrategyFile | GroupFile:
+    def fetch(self, paths: Sequence[Location]) -> None:
+        """Read many remote files at once. A file that fails is tried again by `read`."""
+
+        def fetch_one(path: Location) -> None:
+            with suppress(FormatError):
+                self._fetched[path] = self.read(path)
+
+        if paths and paths[0].store.is_remote:
+            each(fetch_one, paths, paths[0])
+
+    def decode(self, data: bytes, path: Location) -> StrategyFile | GroupFile:
         if data not in self._parsed:
             kind = kind_of(data[:HEAD_BYTES], path)
             _refuse_weights(kind, path)
-            self._parsed[data] = _DECODERS[kind](data, path)
+            self._parsed.setdefault(data, _DECODERS[kind](data, path))
         return replace(self._parsed[data], path=path)
 
-    def read_strategy(self, path: Path) -> StrategyFile:
+    def read_strategy(self, path: Location) -> StrategyFile:
         file = self.read(path)
         if isinstance(file, GroupFile):
             raise WrongKindError(
@@ -49,12 +65,12 @@ class DescriptionReader:
         return file
 
 
-def load_strategy(*paths: Path, replacing: Path | None = None) -> Strategy:
+def load_strategy(*paths: Location, replacing: Location | None = None) -> Strategy:
     """The strategy in some files, folders of per-rank files, or runs.
 
     A merged file that is being replaced has no say, since it may be an earlier launch's.
     """
-    reader = DescriptionReader()
+    reader = StrategyReader()
     files: list[StrategyFile] = []
     for path in paths:
         is_folder = path != STANDARD_STREAM and path.is_dir()
@@ -66,26 +82,18 @@ def load_strategy(*paths: Path, replacing: Path | None = None) -> Strategy:
     return Strategy.of(paths[0], files)
 
 
-def strategy_paths(folder: Path) -> list[Path]:
+def strategy_paths(folder: Location) -> list[Location]:
     """The files in a folder, or in a run's strategy folder, that may be strategies."""
     if (folder / STRATEGY_FOLDER).is_dir():
         folder /= STRATEGY_FOLDER
     return files_in(folder, (".ckpt", ".json"))
 
 
-def files_in(folder: Path, suffixes: Iterable[str]) -> list[Path]:
-    """In natural order, without hidden files such as macOS's `._` twins."""
-    found = (
-        path
-        for path in folder.iterdir()
-        if path.suffix.lower() in suffixes and not path.name.startswith(".") and not path.is_dir()
-    )
-    return sorted(found, key=lambda path: natural_order(path.name))
-
-
-def _read_folder(folder: Path, reader: DescriptionReader) -> Iterator[StrategyFile]:
+def _read_folder(folder: Location, reader: StrategyReader) -> Iterator[StrategyFile]:
     found = False
-    for path in strategy_paths(folder):
+    paths = strategy_paths(folder)
+    reader.fetch(paths)
+    for path in paths:
         try:
             yield reader.read_strategy(path)
             found = True
@@ -101,7 +109,7 @@ def _read_folder(folder: Path, reader: DescriptionReader) -> Iterator[StrategyFi
         )
 
 
-def _refuse_weights(kind: Kind, path: Path) -> None:
+def _refuse_weights(kind: Kind, path: Location) -> None:
     if kind.holds_weights:
         raise WrongKindError(
             f"this is {kind.value}, not a strategy file",

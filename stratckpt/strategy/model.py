@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from stratckpt.core.limits import MAX_DEVICES
@@ -14,6 +13,7 @@ from stratckpt.core.mesh import LayoutError
 from stratckpt.core.names import is_accumulator, parameter_of
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, Problem
+from stratckpt.storage.location import Location
 from stratckpt.strategy.files import Cuts, Operator, Parameter, StrategyFile
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import counted, numbered
@@ -27,7 +27,7 @@ class Stage:
     number: int
     parameters: dict[str, LayoutSpec] = field(default_factory=dict)
     operators: dict[str, Cuts] = field(default_factory=dict)
-    path: Path = Path()
+    path: Location = Location()
     """The first file that describes this stage."""
 
     def operator_items(self) -> Iterator[Operator]:
@@ -42,14 +42,14 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class Strategy:
-    path: Path
+    path: Location
     stages: Mapping[int, Stage]
     """By stage number, in ascending order."""
     files: tuple[StrategyFile, ...] = ()
     conflicts: tuple[Problem, ...] = ()
 
     @classmethod
-    def of(cls, path: Path, files: Iterable[StrategyFile]) -> "Strategy":
+    def of(cls, path: Location, files: Iterable[StrategyFile]) -> "Strategy":
         """Where files disagree about a stage the first stands, and `conflicts` says so."""
         files = tuple(files)
         stages: dict[int, Stage] = {}
@@ -189,8 +189,8 @@ class Strategy:
 
 
 @dataclass(frozen=True)
-class Families:
-    """A parameter and its optimizer state are cut alike, so either's layout serves the other."""
+class LayoutLookup:
+    """Finds a tensor's layout. A parameter and its optimizer state can stand in for each other."""
 
     strategy: Strategy
     known: Container[str]

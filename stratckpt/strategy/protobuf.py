@@ -1,12 +1,12 @@
 """Strategy and group files in protobuf."""
 
-from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from stratckpt.errors import warn
-from stratckpt.storage.documents import FormatError, SchemaError
+from stratckpt.findings import FormatError, SchemaError
+from stratckpt.storage.location import Location
 from stratckpt.strategy.descriptors import message_class
 from stratckpt.strategy.files import Group, GroupFile, Operator, Parameter, StrategyFile
 from stratckpt.strategy.spec import LayoutSpec
@@ -21,7 +21,7 @@ _ABSENT_FROM_OLD_FILES = (
 _SAVE_AGAIN = "copy or save the file again"
 
 
-def decode_strategy(data: bytes, path: Path) -> StrategyFile:
+def decode_strategy(data: bytes, path: Location) -> StrategyFile:
     message = _parse(_STRATEGY, data, path)
     operators = tuple(
         Operator(
@@ -54,7 +54,7 @@ def encode_strategy(file: StrategyFile) -> bytes:
     return bytes(message.SerializeToString())
 
 
-def decode_groups(data: bytes, path: Path) -> GroupFile:
+def decode_groups(data: bytes, path: Location) -> GroupFile:
     message = _parse(_GROUPS, data, path)
     groups = tuple(
         Group(_name(item.group_name, path), tuple(item.parallel_group_ranks.dim))
@@ -75,7 +75,7 @@ def encode_groups(file: GroupFile) -> bytes:
     return bytes(message.SerializePartialToString())
 
 
-def _parse(type_name: str, data: bytes, path: Path) -> Any:
+def _parse(type_name: str, data: bytes, path: Location) -> Any:
     message = message_class(type_name)()
     try:
         message.MergeFromString(data)
@@ -97,14 +97,14 @@ def _parse(type_name: str, data: bytes, path: Path) -> Any:
     return message
 
 
-def _name(value: str | bytes, path: Path) -> str:
+def _name(value: str | bytes, path: Location) -> str:
     """The proto2 parser hands over bytes where a string is not UTF-8."""
     if isinstance(value, bytes):
         raise FormatError(f"the name {value[:60]!r} is not UTF-8", where=path, hint=_SAVE_AGAIN)
     return value
 
 
-def _decode_layout(layouts: Any, name: str, path: Path) -> LayoutSpec:
+def _decode_layout(layouts: Any, name: str, path: Location) -> LayoutSpec:
     def only(field: str) -> tuple[int, ...]:
         lists = getattr(layouts, field)
         if len(lists) > 1:

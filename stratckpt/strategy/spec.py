@@ -28,6 +28,8 @@ class LayoutSpec:
     split_shape: tuple[int, ...] = ()
     indices_offset: tuple[int, ...] = ()
     field: int = 0
+    axis_names: tuple[str, ...] = ()
+    """One for each entry of `dev_matrix`, where Checkpoint 2.0 gives them a meaning."""
 
     @classmethod
     def of(cls, layout: Layout, shape: Shape | None = None) -> "LayoutSpec":

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.core import names
-from stratckpt.core.fused import Regrouping
+from stratckpt.core.layout import Layout
 from stratckpt.errors import StratckptError, warn
 from stratckpt.text import some
+from stratckpt.views.building import joined, split
 
 _LOOKS_FUSED = re.compile(
     r"(^|[._])(qkv|query_key_value|gate_hidden|gate_up|linear_fc1|dense_h_to_4h)($|[._])"
@@ -46,13 +47,14 @@ class Fusion:
             names.require_match(glob, source.names, "--fused")
         return cls(source, ratios, fixed)
 
-    def regrouping(self, tensor: Tensor, groups: int) -> Regrouping | None:
-        """How the rows of `tensor` move on their way to `groups` model-parallel ranks."""
+    def regrouped(self, tensor: Tensor, layout: Layout) -> Tensor:
+        """`tensor` with its rows in the order that the ranks of `layout` expect."""
+        groups = layout.mesh_cuts[0] if layout.ndim else 1
         looks_fused = _LOOKS_FUSED.search(tensor.name)
         if not tensor.shape or not (self.ratios or looks_fused):
-            return None
+            return tensor
         # A bias and the optimizer's state follow their weight.
-        own = names.parameter_of(tensor.name, self.source.names) or tensor.name
+        own = self.source.parameter_of(tensor.name)
         aliases = {tensor.name, own, re.sub(r"bias$", "weight", own)}
         ratios = {
             r for glob, r in self.ratios.items() if any(names.matches(a, [glob]) for a in aliases)
@@ -60,7 +62,7 @@ class Fusion:
         is_fixed = any(names.matches(alias, self.fixed) for alias in aliases)
         if len(ratios) + is_fixed > 1:
             raise StratckptError(f"{tensor.name}: --fused options disagree about it")
-        before = groups_of(self.source, tensor)
+        before = model_layout(self.source, tensor).mesh_cuts[0]
         if ratios and self.source.row_cuts_are_ambiguous:
             raise StratckptError(
                 f"{tensor.name}: nothing shows whether the model or the optimizer cut its rows",
@@ -68,18 +70,18 @@ class Fusion:
                 hint="first reshard --to the job's own strategy with --fused-fixed, then from that",
             )
         if before == groups or is_fixed:
-            return None
+            return tensor
         if not ratios:
             if looks_fused:
                 self.undeclared[tensor.name] = before, groups
-            return None
-        return _regrouping(tensor, ratios.pop(), before, groups)
+            return tensor
+        return _regrouped(tensor, ratios.pop(), before, groups)
 
-    def settle_doubts(self, *, only_warn: bool = False) -> None:
+    def require_fused_order(self, *, only_warn: bool = False) -> None:
         """Raise if the user has not said how the tensors that look fused are ordered."""
         if not self.undeclared:
             return
-        own = (names.parameter_of(name, self.source.names) or name for name in self.undeclared)
+        own = map(self.source.parameter_of, self.undeclared)
         before, after = next(iter(self.undeclared.values()))
         doubt = (
             f"the model-parallel degree changes from {before} to {after}, and "
@@ -92,20 +94,19 @@ class Fusion:
         )
 
 
-def groups_of(checkpoint: Checkpoint, tensor: Tensor) -> int:
-    """How many ways the model cuts a tensor's rows, whatever the optimizer or the save did."""
-    if not tensor.shape:
-        return 1
+def model_layout(checkpoint: Checkpoint, tensor: Tensor) -> Layout:
+    """How the model cuts a tensor, whatever the optimizer or the save did."""
     listed = checkpoint.strategy.parameters if checkpoint.strategy else {}
-    specs = listed.get(tensor.name) or listed.get(names.parameter_of(tensor.name, listed) or "")
-    if specs:
+    if specs := listed.get(tensor.name) or listed.get(checkpoint.parameter_of(tensor.name)):
         spec = next(iter(specs.values()))
         if spec.ndim == len(tensor.shape):
-            return spec.layout.mesh_cuts[0]
-    return tensor.placements[0].layout.mesh_cuts[0] if tensor.placements else 1
+            return spec.layout
+    return (
+        tensor.placements[0].layout if tensor.placements else Layout.replicated(len(tensor.shape))
+    )
 
 
-def _regrouping(tensor: Tensor, ratio: tuple[int, ...], before: int, after: int) -> Regrouping:
+def _regrouped(tensor: Tensor, ratio: tuple[int, ...], before: int, after: int) -> Tensor:
     rows, total = tensor.shape[0], sum(ratio)
     if any(rows * part % (total * groups) for part in ratio for groups in (before, after)):
         raise StratckptError(
@@ -113,4 +114,5 @@ def _regrouping(tensor: Tensor, ratio: tuple[int, ...], before: int, after: int)
             f"both {before} and {after} model-parallel ranks",
             hint="the ratio is heads:kv_heads:kv_heads, or 1:1 for gate and up",
         )
-    return Regrouping(tuple(rows * part // total for part in ratio), before, after)
+    lengths = {f"{tensor.name}[{n}]": rows * part // total for n, part in enumerate(ratio)}
+    return joined(tensor.name, split(tensor, lengths, groups=before), groups=after)

@@ -1,21 +1,19 @@
 """MindSpore's .ckpt: the records of proto/checkpoint.proto, then perhaps a checksum."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from math import prod
-from pathlib import Path
 from typing import NamedTuple
 
 from stratckpt.core.box import Shape
 from stratckpt.core.limits import MAX_DIMS, MAX_HEADER_BYTES, MAX_NAME_BYTES, MAX_TENSORS
 from stratckpt.errors import StratckptError
-from stratckpt.storage.documents import FormatError
+from stratckpt.findings import FormatError
+from stratckpt.storage.store import Extent, Source, cut_short
 from stratckpt.weights import crc
 from stratckpt.weights.dtypes import BY_NAME, INT4, INT4_BY_NIBBLE
-from stratckpt.weights.index import Blueprint, Extent, Index, StoredTensor, TensorInfo
-from stratckpt.weights.io import corrupt, cut_short, read_range
+from stratckpt.weights.index import Blueprint, Index, StoredTensor, TensorInfo, corrupt
 from stratckpt.weights.wire import DELIMITED, VARINT, delimited, read_varint, tag, varint
 
 RECORD_BYTES = 512 << 20
@@ -25,6 +23,8 @@ _STRING = "str"
 _STRING_ENCODING = "utf-32-le"
 _USUAL_HEAD_BYTES = 512
 _LONGEST_HEAD_BYTES = MAX_NAME_BYTES + 1024
+
+_Framing = tuple[tuple[int, bytes], ...]
 
 
 class _Record(NamedTuple):
@@ -40,26 +40,32 @@ class _Record(NamedTuple):
 class Indexer:
     """Indexes files. The ranks of a stage have the same framing, so it is parsed only once."""
 
-    _last: Index | None = None
-    _last_framing: tuple[tuple[int, bytes], ...] = ()
+    _recent: tuple[tuple[Index, _Framing], ...] = ()
+    """The latest first. Threads may index several stages' files at once."""
 
-    def __call__(self, fd: int, size: int, path: Path) -> Index:
-        trailer = read_range(fd, max(0, size - _TRAILER_BYTES), min(size, _TRAILER_BYTES), path)
+    def __call__(self, source: Source) -> Index:
+        size = source.status.size
+        trailer = source.read(max(0, size - _TRAILER_BYTES), min(size, _TRAILER_BYTES))
         checksum = None
         if len(trailer) == _TRAILER_BYTES and trailer.startswith(_TRAILER_MARK):
             checksum = int.from_bytes(trailer[len(_TRAILER_MARK) :], "big")
-        if not (self._last and self._is_like_last(fd, size, checksum)):
-            end = size if checksum is None else size - _TRAILER_BYTES
-            self._last, self._last_framing = _index(fd, list(_records(fd, end, path)), size, path)
-        self._last = replace(self._last, checksum=checksum)
-        return self._last
+        for index, framing in self._recent:
+            is_alike = (size, checksum is None) == (index.size, index.checksum is None)
+            if is_alike and _has_framing(source, framing):
+                return replace(index, checksum=checksum)
+        end = size if checksum is None else size - _TRAILER_BYTES
+        index, framing = _index(source, list(_records(source, end)))
+        index = replace(index, checksum=checksum)
+        self._recent = ((index, framing), *self._recent[:1])
+        return index
 
-    def _is_like_last(self, fd: int, size: int, checksum: int | None) -> bool:
-        return (
-            self._last is not None
-            and (size, checksum is None) == (self._last.size, self._last.checksum is None)
-            and all(os.pread(fd, len(data), at) == data for at, data in self._last_framing)
-        )
+
+def _has_framing(source: Source, framing: _Framing) -> bool:
+    """The first record is tried alone, since it tells most other stages' files apart."""
+    return all(
+        source.read_ranges([Extent(at, len(data)) for at, data in part]) == [d for _, d in part]
+        for part in (framing[:1], framing[1:])
+    )
 
 
 def lay_out(
@@ -119,10 +125,11 @@ def _head(name: str, dims: Shape, type_name: str, length: int) -> bytes:
     return delimited(1, delimited(1, name.encode()) + delimited(2, tensor, length), length)
 
 
-def _records(fd: int, end: int, path: Path) -> Iterator[_Record]:
+def _records(source: Source, end: int) -> Iterator[_Record]:
+    path = source.name
     at = count = framing_bytes = 0
     while at < end:
-        record = _record_at(fd, at, end, path)
+        record = _record_at(source, at, end)
         at = record.content.offset + record.content.length
         if at > end:
             raise cut_short(path, f"{record.name} lacks its last {at - end:,} bytes")
@@ -137,10 +144,11 @@ def _records(fd: int, end: int, path: Path) -> Iterator[_Record]:
         yield record
 
 
-def _record_at(fd: int, at: int, end: int, path: Path) -> _Record:
+def _record_at(source: Source, at: int, end: int) -> _Record:
+    path = source.name
     for length in (_USUAL_HEAD_BYTES, _LONGEST_HEAD_BYTES):
         try:
-            return _parse_head(read_range(fd, at, min(length, end - at), path), at, path)
+            return _parse_head(source.read(at, min(length, end - at)), at, path)
         except IndexError:
             if length >= end - at:
                 raise cut_short(path, f"the record at byte {at:,} is incomplete") from None
@@ -149,7 +157,7 @@ def _record_at(fd: int, at: int, end: int, path: Path) -> _Record:
     raise corrupt(path, f"the record at byte {at:,} has a name past the limit of 64 KiB")
 
 
-def _parse_head(data: bytes, offset: int, path: Path) -> _Record:
+def _parse_head(data: bytes, offset: int, path: str) -> _Record:
     """Raises IndexError if `data` ends within the head, and ValueError if it is no head."""
 
     def enter(field: int, at: int) -> tuple[int, int]:
@@ -181,10 +189,9 @@ def _parse_head(data: bytes, offset: int, path: Path) -> _Record:
     return _Record(name, tuple(dims), type_name, data[:start], Extent(offset + start, end - start))
 
 
-def _index(
-    fd: int, records: list[_Record], size: int, path: Path
-) -> tuple[Index, tuple[tuple[int, bytes], ...]]:
+def _index(source: Source, records: list[_Record]) -> tuple[Index, _Framing]:
     """The index, and every byte that it was made from."""
+    path, size = source.name, source.status.size
     tensors: dict[str, StoredTensor] = {}
     strings: dict[str, str] = {}
     framing = [(record.content.offset - len(record.head), record.head) for record in records]
@@ -195,7 +202,7 @@ def _index(
         if type_name != _STRING:
             tensors[name] = _stored(name, dims, type_name, extents, path)
             continue
-        pieces = [(offset, read_range(fd, offset, length, path)) for offset, length in extents]
+        pieces = [(offset, source.read(offset, length)) for offset, length in extents]
         framing += pieces
         try:
             strings[name] = b"".join(p for _, p in pieces).decode(_STRING_ENCODING).rstrip("\0")
@@ -205,7 +212,7 @@ def _index(
 
 
 def _stored(
-    name: str, dims: Shape, type_name: str, extents: tuple[Extent, ...], path: Path
+    name: str, dims: Shape, type_name: str, extents: tuple[Extent, ...], path: str
 ) -> StoredTensor:
     if type_name not in BY_NAME:
         raise FormatError(f"{name}: MindSpore cannot load the type {type_name!r}", where=path)

@@ -1,15 +1,16 @@
 """Weight files of either format."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from stratckpt.errors import StratckptError
-from stratckpt.storage.documents import STANDARD_STREAM, WrongKindError
+from stratckpt.findings import WrongKindError
+from stratckpt.storage.listing import each
+from stratckpt.storage.location import STANDARD_STREAM, Location
+from stratckpt.storage.store import Extent, Source
 from stratckpt.weights import ckpt, safetensors
-from stratckpt.weights.index import Blueprint, Extent, Index, TensorInfo, WeightFile, WeightFormat
-from stratckpt.weights.kinds import HEAD_BYTES, Kind, kind_of
+from stratckpt.weights.index import Blueprint, Index, TensorInfo, WeightFile, WeightFormat
+from stratckpt.weights.kinds import Kind, head_of, kind_of
 
 SUFFIXES: dict[str, WeightFormat] = {".ckpt": "ckpt", ".safetensors": "safetensors"}
 
@@ -39,28 +40,31 @@ class WeightIndexer:
     """Reads headers, and shares what a run's files have in common."""
 
     def __init__(self) -> None:
-        self._indexers: dict[Kind, Callable[[int, int, Path], Index]] = {
+        self._indexers: dict[Kind, Callable[[Source], Index]] = {
             Kind.CKPT: ckpt.Indexer(),
             Kind.SAFETENSORS: safetensors.Indexer(),
         }
 
-    def __call__(self, path: Path) -> WeightFile:
-        with path.open("rb", buffering=0) as file:
-            advise(file.fileno(), "POSIX_FADV_RANDOM")  # Read-ahead would fetch the tensors too.
-            kind = kind_of(file.read(HEAD_BYTES), path)
+    def __call__(self, path: Location) -> WeightFile:
+        with path.open() as source:
+            kind = kind_of(head_of(source), path)
             if not kind.holds_weights:
                 raise WrongKindError(
                     f"this is {kind.value}, not a weight file",
                     where=path,
                     hint="weights are in a run's checkpoint/rank_N/ folders",
                 )
-            status = os.fstat(file.fileno())
-            index = self._indexers[kind](file.fileno(), status.st_size, path)
-        return WeightFile(path, index, status.st_mtime_ns)
+            return WeightFile(path, self._indexers[kind](source), source.status)
+
+    def all(self, paths: Sequence[Location]) -> list[WeightFile]:
+        """The first goes alone, so that the others can share its header."""
+        return [self(paths[0]), *each(self, paths[1:], paths[0])] if paths else []
 
 
-def weight_format_for(output: Path, asked: str | None, for_a_pipe: WeightFormat) -> WeightFormat:
-    by_suffix = SUFFIXES.get(output.suffix.lower())
+def weight_format_for(
+    output: Location, asked: str | None, for_a_pipe: WeightFormat
+) -> WeightFormat:
+    by_suffix = SUFFIXES.get(output.suffix)
     chosen = SUFFIXES.get(f".{asked}") if asked else by_suffix
     if chosen is None and asked is None and output == STANDARD_STREAM:
         return for_a_pipe
@@ -71,9 +75,3 @@ def weight_format_for(output: Path, asked: str | None, for_a_pipe: WeightFormat)
             hint="end the name in one of those; for a pipe, give --as ckpt or --as safetensors",
         )
     return chosen
-
-
-def advise(fd: int, advice: str, offset: int = 0, length: int = 0) -> None:
-    """A hint to the page cache, on the systems that take one."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(fd, offset, length, getattr(os, advice))

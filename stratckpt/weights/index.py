@@ -3,18 +3,15 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from stratckpt.core.box import Shape
+from stratckpt.findings import FormatError
+from stratckpt.storage.location import Location
+from stratckpt.storage.store import Extent, Status
 from stratckpt.weights.dtypes import DType
 
 WeightFormat = Literal["ckpt", "safetensors"]
-
-
-class Extent(NamedTuple):
-    offset: int
-    length: int
 
 
 class TensorInfo(NamedTuple):
@@ -58,9 +55,10 @@ class Index:
 
 @dataclass(frozen=True, eq=False)
 class WeightFile:
-    path: Path
+    path: Location
     index: Index
-    modified_ns: int
+    status: Status
+    """As it was when the index was read."""
 
 
 @dataclass(frozen=True)
@@ -70,3 +68,9 @@ class Blueprint:
     index: Index
     framing: tuple[tuple[int, bytes], ...]
     """Offsets in the file, and the bytes that go there."""
+
+
+def corrupt(name: object, detail: str) -> FormatError:
+    return FormatError(
+        f"the file is corrupt: {detail}", where=name, hint="copy it again, or pick another --step"
+    )

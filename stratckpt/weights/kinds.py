@@ -1,9 +1,11 @@
 """Telling files apart. Strategy files and weight files both end in `.ckpt`."""
 
 from enum import Enum
-from pathlib import Path
 
-from stratckpt.storage.documents import FormatError, WrongKindError, empty_file
+from stratckpt.findings import FormatError, WrongKindError
+from stratckpt.storage.documents import empty_file
+from stratckpt.storage.location import Location
+from stratckpt.storage.store import Source
 from stratckpt.weights.wire import DELIMITED, VARINT, read_varint, tag
 
 HEAD_BYTES = 4096
@@ -23,14 +25,18 @@ class Kind(Enum):
         return self in (Kind.CKPT, Kind.SAFETENSORS)
 
 
-def kind_of_file(path: Path) -> Kind:
-    with path.open("rb") as file:
-        return kind_of(file.read(HEAD_BYTES), path)
+def kind_of_file(path: Location) -> Kind:
+    with path.open() as source:
+        return kind_of(head_of(source), path)
 
 
-def kind_of(head: bytes, path: Path) -> Kind:
+def head_of(source: Source) -> bytes:
+    return source.read(0, min(HEAD_BYTES, source.status.size))
+
+
+def kind_of(head: bytes, path: Location) -> Kind:
     """By the first bytes, and by the suffix where those leave it open."""
-    suffix = path.suffix.lower()
+    suffix = path.suffix
     if not head:
         raise empty_file(path)
     if head.startswith(_CIPHER_MARKS):

@@ -1,7 +1,6 @@
 """Elements as numbers, for the checks that must look at values. Copying never comes here."""
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from stratckpt.weights.dtypes import INT4, DType
 
 Array = NDArray[Any]
 _CHUNK_ELEMENTS = 1 << 16
+_ML_DTYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 
 def chunks(raw: Array) -> Iterator[tuple[int, Array]]:
@@ -19,15 +19,26 @@ def chunks(raw: Array) -> Iterator[tuple[int, Array]]:
     return ((at, flat[at : at + _CHUNK_ELEMENTS]) for at in range(0, flat.size, _CHUNK_ELEMENTS))
 
 
+def number_type(dtype: DType) -> Any:
+    """numpy's type for a dtype. ml_dtypes has the floats that numpy lacks."""
+    if dtype.code not in _ML_DTYPES:
+        return np.dtype(dtype.numpy)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, _ML_DTYPES[dtype.code]))
+
+
+def as_numbers(raw: Array, dtype: DType) -> Array:
+    """The values of an array of bit patterns, without a copy."""
+    values: Array = raw.view(number_type(dtype))
+    return values
+
+
 def decode(raw: Array, dtype: DType) -> Array:
-    """The values of a flat array of bit patterns, in a type that numpy has."""
-    if dtype.code == "BF16":
-        return (raw.astype(np.uint32) << 16).view(np.float32)
-    if dtype.code == "F8_E5M2":
-        return (raw.astype(np.uint16) << 8).view(np.float16)
-    if dtype.code == "F8_E4M3":
-        return np.take(_e4m3_values(), raw)
-    return raw.view(dtype.numpy)
+    """The values of an array of bit patterns, in a type that all of numpy's functions take."""
+    values = as_numbers(raw, dtype)
+    with np.errstate(invalid="ignore"):  # For signalling NaNs.
+        return values.astype(np.float32) if dtype.code in _ML_DTYPES else values
 
 
 def distance(a: Array, b: Array, dtype: DType) -> Array:
@@ -51,12 +62,3 @@ def magnitude(raw: Array, dtype: DType) -> Array:
 
 def is_floating(dtype: DType) -> bool:
     return dtype.code.startswith(("F", "BF", "C"))
-
-
-@cache
-def _e4m3_values() -> Array:
-    """A sign, four bits of exponent biased by 7, and three of mantissa. It has no infinity."""
-    exponent, mantissa = np.divmod(np.arange(128), 8)
-    values = np.where(exponent, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
-    values[-1] = np.nan
-    return np.concatenate([values, -values])

@@ -3,18 +3,17 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import orjson
 
 from stratckpt.core.limits import MAX_DIMS, MAX_HEADER_BYTES
 from stratckpt.errors import StratckptError
-from stratckpt.storage.documents import FormatError
+from stratckpt.findings import FormatError
+from stratckpt.storage.store import Extent, Source, cut_short
 from stratckpt.weights import crc
 from stratckpt.weights.dtypes import BY_CODE, INT4, INT4_BY_NIBBLE, DType
-from stratckpt.weights.index import Blueprint, Extent, Index, StoredTensor, TensorInfo
-from stratckpt.weights.io import corrupt, cut_short, read_range
+from stratckpt.weights.index import Blueprint, Index, StoredTensor, TensorInfo, corrupt
 
 REDUNDANCY_KEY = "remove_redundancy"
 _METADATA = "__metadata__"
@@ -34,8 +33,9 @@ class Indexer:
 
     _tables: dict[bytes, tuple[_Table, int]] = field(default_factory=dict)
 
-    def __call__(self, fd: int, size: int, path: Path) -> Index:
-        header, data_start = _read_header(fd, size, path)
+    def __call__(self, source: Source) -> Index:
+        path, size = source.name, source.status.size
+        header, data_start = _read_header(source)
         metadata = header.pop(_METADATA, None) or {}
         if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
             raise corrupt(path, f"{_METADATA} is not a map of strings")
@@ -49,7 +49,7 @@ class Indexer:
         except orjson.JSONEncodeError as error:
             raise corrupt(path, f"its header: {error}") from None
         if key not in self._tables:
-            self._tables[key] = _table(header, int4, path)
+            self._tables.setdefault(key, _table(header, int4, path))
         tensors, data_bytes = self._tables[key]
         _check_size(tensors, data_bytes, size - data_start, path)
 
@@ -129,8 +129,9 @@ def _framed(index: Index, header: bytes) -> tuple[int, bytes]:
     return 0, length.to_bytes(_LENGTH_BYTES, "little") + header.ljust(length)
 
 
-def _read_header(fd: int, size: int, path: Path) -> tuple[dict[str, Any], int]:
-    length = int.from_bytes(read_range(fd, 0, _LENGTH_BYTES, path), "little")
+def _read_header(source: Source) -> tuple[dict[str, Any], int]:
+    path, size = source.name, source.status.size
+    length = int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
         raise corrupt(
             path, f"its header claims {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}"
@@ -138,7 +139,7 @@ def _read_header(fd: int, size: int, path: Path) -> tuple[dict[str, Any], int]:
     if _LENGTH_BYTES + length > size:
         raise cut_short(path, f"its header claims {length:,} bytes; the file has {size:,}")
     try:
-        header = orjson.loads(read_range(fd, _LENGTH_BYTES, length, path))
+        header = orjson.loads(source.read(_LENGTH_BYTES, length))
     except orjson.JSONDecodeError as error:
         raise corrupt(path, f"its header is not JSON: {error}") from None
     if not isinstance(header, dict):
@@ -146,7 +147,7 @@ def _read_header(fd: int, size: int, path: Path) -> tuple[dict[str, Any], int]:
     return header, _LENGTH_BYTES + length
 
 
-def _table(header: dict[str, Any], int4: Mapping[str, DType], path: Path) -> tuple[_Table, int]:
+def _table(header: dict[str, Any], int4: Mapping[str, DType], path: str) -> tuple[_Table, int]:
     """The tensors in the order of their bytes, and how many bytes those are."""
     entries = ((name, _stored(name, entry, int4.get(name), path)) for name, entry in header.items())
     table = dict(sorted(entries, key=lambda entry: entry[1].extents))
@@ -158,7 +159,7 @@ def _table(header: dict[str, Any], int4: Mapping[str, DType], path: Path) -> tup
     return table, at
 
 
-def _stored(name: str, entry: Any, int4: DType | None, path: Path) -> StoredTensor:
+def _stored(name: str, entry: Any, int4: DType | None, path: str) -> StoredTensor:
     try:
         code, shape, (start, stop) = entry["dtype"], entry["shape"], entry["data_offsets"]
         sound = (
@@ -179,7 +180,7 @@ def _stored(name: str, entry: Any, int4: DType | None, path: Path) -> StoredTens
     return StoredTensor(dtype, tuple(shape), (Extent(start, stop - start),))
 
 
-def _check_size(tensors: _Table, needed: int, found: int, path: Path) -> None:
+def _check_size(tensors: _Table, needed: int, found: int, path: str) -> None:
     if found > needed:
         raise corrupt(path, f"{found - needed:,} bytes follow the last tensor")
     if found < needed:

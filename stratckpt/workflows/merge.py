@@ -1,85 +1,83 @@
 """`merge`: per-stage strategies into one file, or a run's shards into whole tensors."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from stratckpt.checkpoint.assembly import extra_ranks
-from stratckpt.checkpoint.verification import require_checksums, require_consistent
-from stratckpt.checkpoint.workers import Workers
 from stratckpt.errors import warn
-from stratckpt.forms.opening import open_run
+from stratckpt.forms.form import Request
+from stratckpt.forms.opening import SINGLE, open_run
 from stratckpt.forms.saves import rank_folders, weights_folder
 from stratckpt.options import Reading
-from stratckpt.planning.plan import OutputFile, contents_for, note_strings
+from stratckpt.planning.plan import note_strings
 from stratckpt.planning.targeting import Targeting
-from stratckpt.progress import Progress
 from stratckpt.results import Written
-from stratckpt.storage.saving import require_writable, save_document
+from stratckpt.storage.location import Location, noted_inputs
 from stratckpt.strategy.encoding import encode, encoding_for
 from stratckpt.strategy.files import PIPELINE_LINKS
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import counted
+from stratckpt.views.fusion import Fusion
 from stratckpt.weights.files import weight_format_for
-from stratckpt.writing.single import write_single_files
+from stratckpt.writing.output import LooseFiles
+from stratckpt.writing.safety import save_document
+from stratckpt.writing.sequence import Execution, write
 
 
 def merge_strategies(
-    sources: Sequence[Path], output: Path, asked: str | None, *, pretty: bool, force: bool
+    sources: Sequence[Location], output: Location, asked: str | None, *, pretty: bool, force: bool
 ) -> Written:
     strategy = load_strategy(*sources, replacing=output if force else None).require_whole()
-    for source in filter(Path.is_dir, sources):
+    for source in filter(Location.is_dir, sources):
         _require_every_rank(strategy, source)
     _note_unanswered_send(strategy)
-    return save_strategy(strategy, output, asked, pretty=pretty, force=force, sources=sources)
+    # A merged file among the per-rank ones is the usual output, and may be written again.
+    is_used = output.resolve() in {
+        path.resolve() for path in (*sources, *(f.path for f in strategy.files))
+    }
+    sparing = [p for p in noted_inputs() if not is_used and p.resolve() == output.resolve()]
+    return save_strategy(strategy, output, asked, pretty=pretty, force=force, sparing=sparing)
 
 
 def save_strategy(
     strategy: Strategy,
-    output: Path,
+    output: Location,
     asked: str | None = None,
     *,
     pretty: bool = False,
     force: bool,
-    sources: Sequence[Path],
+    sparing: Sequence[Location] = (),
 ) -> Written:
-    encoding = encoding_for(output, asked, "json")
-    # A merged file among the per-rank ones is the usual output, and may be written again.
-    inputs = [file.path for file in strategy.files if not file.is_merged]
-    require_writable(output, force=force, sources=[*inputs, *filter(Path.is_file, sources)])
     merged = strategy.merged()
-    data = encode(merged, encoding, pretty=pretty)
-    save_document(output, data)
-    return Written(
-        (output,), len(data), f"{counted(len(strategy.stages), 'stage')}, {merged.summary}"
-    )
+    data = encode(merged, encoding_for(output, asked, "json"), pretty=pretty)
+    save_document(output, data, force=force, sparing=sparing)
+    summary = f"{counted(len(strategy.stages), 'stage')}, {merged.summary}"
+    return Written((output.public,), len(data), summary)
 
 
 def merge_weights(
-    run: Path,
-    output: Path,
+    run: Location,
+    output: Location,
     asked: str | None,
     reading: Reading,
-    workers: Workers,
-    progress: Progress,
+    execution: Execution,
     *,
     force: bool,
 ) -> Written:
     source = open_run(run, reading)
     file_format = weight_format_for(output, asked, source.format)
-    require_writable(output, force=force, sources=source.paths)
-    targeting = Targeting(source, reading)
-    contents = contents_for(source, file_format, targeting.unsharded())
-    targeting.fusion.settle_doubts()
-    note_strings(source.strings, file_format)
-    if reading.verify:
-        require_checksums(source.files, workers, progress)
-    require_consistent(source, reading, workers, progress)
-    total = write_single_files([(source, OutputFile(str(output), contents))], workers, progress)
-    return Written((output,), total, counted(len(contents.entries), "tensor"))
+    viewed = source.from_first_copies(all_tensors=reading.replicas == "first")
+    fusion = Fusion.parse(viewed, reading.fused, reading.fused_fixed)
+    assignment = Targeting(viewed, reading, fusion).unsharded()
+    fusion.require_fused_order()
+    note_strings(viewed.strings, file_format)
+    plan = SINGLE.plan(Request(viewed, assignment, file_format), str(output))
+    write(source, plan, plan.tasks, LooseFiles(plan, force=force), reading, execution)
+    tensors = counted(len(assignment.entries[0]), "tensor")
+    return Written((output.public,), plan.tasks[0].size, tensors)
 
 
-def _require_every_rank(strategy: Strategy, folder: Path) -> None:
+def _require_every_rank(strategy: Strategy, folder: Location) -> None:
     """A run's rank folders show a last stage whose strategy file is missing."""
     beside = folder.absolute().parent if folder.name == "strategy" else folder
     ranks = list(rank_folders(weights) if (weights := weights_folder(beside)) else ())

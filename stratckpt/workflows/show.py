@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import Path
 
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core import names
@@ -12,11 +11,12 @@ from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError
 from stratckpt.jobs.derivation.setting import setting_of
 from stratckpt.results import OperatorStrategy, Shard, StageSummary, Summary, TensorLayout
+from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Stage
 from stratckpt.strategy.spec import saved_layout
 
 
-def summarise(outline: Outline, path: Path, glob: str | None, rank: int | None) -> Summary:
+def summarise(outline: Outline, path: Location, glob: str | None, rank: int | None) -> Summary:
     strategy, checkpoint = outline.strategy, outline.checkpoint
     own = None if rank is None else strategy.stage_of(rank)
     stages = [stage for number, stage in strategy.stages.items() if own in (None, number)]
@@ -24,7 +24,7 @@ def summarise(outline: Outline, path: Path, glob: str | None, rank: int | None) 
         names.require_match(glob, strategy.parameters, "--param")
     stored = [*checkpoint.tensors, *checkpoint.strings] if checkpoint else []
     return Summary(
-        source=path,
+        source=path.public,
         kind=checkpoint.kind if checkpoint else "strategy",
         step=str(checkpoint.step) if checkpoint and checkpoint.step else None,
         devices=strategy.devices,

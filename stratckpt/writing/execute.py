@@ -1,138 +1,176 @@
-"""Moving the bytes. No value is ever converted."""
+"""Moving the bytes: from a checkpoint's tensors into drafts of the planned files."""
 
-import os
 import threading
-import uuid
-from collections.abc import Container, Sequence
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from stratckpt.checkpoint.reader import Reader, bytes_of, require_unchanged
+from stratckpt.checkpoint.arrays import as_array, bytes_of
+from stratckpt.checkpoint.checks.checksums import Ledger, Sums
+from stratckpt.checkpoint.reader import Reader
 from stratckpt.checkpoint.workers import Workers
-from stratckpt.errors import concerning
-from stratckpt.planning.plan import OutputFile
+from stratckpt.planning.plan import OutputFile, Task
 from stratckpt.planning.schedule import Move, moves
 from stratckpt.progress import Progress
+from stratckpt.storage.listing import each
+from stratckpt.storage.location import Location
+from stratckpt.storage.store import Draft, Extent, Ticket, changed
 from stratckpt.weights import crc
-from stratckpt.weights.files import CODECS, advise
-from stratckpt.weights.index import Extent, WeightFile
-from stratckpt.weights.io import read_range, write_range
+from stratckpt.weights.files import CODECS
+from stratckpt.weights.index import WeightFile
+from stratckpt.writing.identity import sample_crc, sample_windows
+from stratckpt.writing.record import FileSums
 
-_WRITE_BACK_BYTES = 256 << 10
-_EVICTION_LAG = 8 << 20
+_SCALAR_BYTES = 8
+
+
+class Drafted(NamedTuple):
+    """A file that is whole and durable, and waits for its name."""
+
+    ticket: Ticket
+    sums: FileSums
+
+
+class BatchResult(NamedTuple):
+    files: Mapping[str, Drafted]
+    """By the planned name."""
+    source_sums: Sequence[Sums]
+    """What was read of each of the batch's `watched` files."""
+
+
+class Batch(NamedTuple):
+    """Tasks that are written in one pass over the source."""
+
+    tasks: Sequence[Task]
+    sources: Sequence[WeightFile]
+    """The only files that it reads."""
+    watched: Sequence[WeightFile]
+    """Those whose checksums are to be verified."""
+    paths: Mapping[str, Location]
+    """Where each planned file will be."""
+    via: Location
+    """The folder for drafts."""
+    link: bool
+
+    def write(self, workers: Workers, progress: Progress) -> BatchResult:
+        """Drafts have fresh names, so a batch can be written any number of times."""
+        equal: dict[object, list[OutputFile]] = {}
+        for file in (file for task in self.tasks for file in task.files):
+            equal.setdefault(file.identity, []).append(file)
+        ledger, sinks = Ledger(self.watched), list[_Sink]()
+
+        def begin(files: list[OutputFile]) -> _Sink:
+            paths = [self.paths[file.name].path for file in files]
+            draft = self.via.store.create(paths, files[0].size, self.via.path, link=self.link)
+            sinks.append(sink := _Sink(files, draft, progress))
+            return sink
+
+        def carry_out(reader: Reader, together: Sequence[Move]) -> None:
+            for move in together:
+                _carry_out(move, reader, ordered)
+
+        try:
+            ordered = each(begin, list(equal.values()), self.via)
+            for sink in ordered:
+                sink.write_framing()
+            work = moves([sink.files[0] for sink in ordered], workers.bands)
+            workers.run(carry_out, work, allowed=frozenset(self.sources), ledger=ledger)
+            finished = workers.run(lambda _, sink: sink.finish(), ordered)
+            for source in self.sources:  # A remote read names its version, so it needs no check.
+                if not source.path.store.is_remote and source.path.status() != source.status:
+                    raise changed(str(source.path))
+        except BaseException:
+            for sink in sinks:
+                sink.draft.discard()
+            raise
+        files = {name: drafted for by_name in finished for name, drafted in by_name.items()}
+        return BatchResult(files, list(ledger.sums.values()))
 
 
 class _Sink:
-    """A file being written, by any thread and in any order."""
+    """Equal files that are being written. It sums what passes, so that none is read back."""
 
-    def __init__(self, file: OutputFile, path: Path) -> None:
-        self.path = path
-        self._label = Path(file.name)  # Errors name the file that the user asked for.
-        self._blueprint = file.contents.blueprint(file.local_rank)
+    def __init__(self, files: Sequence[OutputFile], draft: Draft, progress: Progress) -> None:
+        self.files = files
+        self.draft = draft
+        self._progress = progress
+        self._blueprint = files[0].contents.blueprint(files[0].local_rank)
         self._index = self._blueprint.index
-        self._crcs: dict[Extent, int] = {}
-        self._lock = threading.Lock()
-        self._next_eviction = 2 * _EVICTION_LAG
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        self._windows = sample_windows(self._index)
+        self._window_ends = [window.end for window in self._windows]
+        self._sample = [bytearray(window.length) for window in self._windows]
+        self._turn = threading.Lock()
+        self._crc = 0
+        self._extent_crcs: dict[Extent, int] = {}
+        self._scalars: dict[int, bytes] = {}
 
-    def start(self) -> int:
-        """Write all but the tensors. Returns the number of bytes."""
-        with concerning(self._label):
-            os.ftruncate(self._fd, self._index.size)
+    def write_framing(self) -> None:
         for offset, data in self._blueprint.framing:
-            write_range(self._fd, data, offset, self._label)
-        return sum(len(data) for _, data in self._blueprint.framing)
+            self._put(data, offset)
 
     def write(self, name: str, start: int, data: memoryview) -> None:
         for extent, skip, count in self._index.tensors[name].locate(start, len(data)):
             piece, data = data[:count], data[count:]
-            offset = self._index.data_start + extent.offset + skip
-            write_range(self._fd, piece, offset, self._label)
+            value = self._put(piece, self._index.data_start + extent.offset + skip)
             if self._index.checksum is not None:
-                share = crc.shifted(crc.crc32(piece), extent.length - skip - count)
-                with self._lock:
-                    self._crcs[extent] = self._crcs.get(extent, 0) ^ share
-            self._write_back(offset, count)
+                share = crc.shifted(value, extent.length - skip - count)
+                with self._turn:
+                    self._extent_crcs[extent] = self._extent_crcs.get(extent, 0) ^ share
+                if extent.length <= _SCALAR_BYTES:
+                    self._scalars[extent.offset] = bytes(piece)
 
-    def finish(self) -> None:
+    def finish(self) -> dict[str, Drafted]:
         index, codec = self._index, CODECS[self._index.format]
         if index.checksum is not None:
+            framing = _joined(self._blueprint.framing)
             value = codec.checksum(
                 index,
-                lambda at: read_range(self._fd, index.data_start + at.offset, at.length, self.path),
-                lambda extent: self._crcs.get(extent, 0),
+                lambda at: framing.get(at.offset, self._scalars.get(at.offset, b""))[: at.length],
+                lambda extent: self._extent_crcs.get(extent, 0),
             )
             offset, data = codec.seal(index, value)
-            write_range(self._fd, data, offset, self._label)
-        with concerning(self._label):
-            os.fsync(self._fd)
+            self._put(data, offset)
+        sums = FileSums(index.size, self._crc, sample_crc(self._sample))
+        tickets = zip(self.files, self.draft.finish(), strict=True)
+        return {file.name: Drafted(ticket, sums) for file, ticket in tickets}
 
-    def close(self) -> None:
-        os.close(self._fd)
-
-    def _write_back(self, offset: int, count: int) -> None:
-        """On dirty pages DONTNEED starts the disk at once, and on clean ones it frees them.
-
-        So writing overlaps copying, and the output never pushes the source out of the cache.
-        """
-        if count >= _WRITE_BACK_BYTES:
-            advise(self._fd, "POSIX_FADV_DONTNEED", offset, count)
-        if offset >= self._next_eviction:
-            self._next_eviction = offset + _EVICTION_LAG
-            advise(self._fd, "POSIX_FADV_DONTNEED", 0, offset - _EVICTION_LAG)
-
-
-def write_files(
-    files: Sequence[OutputFile],
-    sources: Sequence[WeightFile],
-    folder: Path,
-    workers: Workers,
-    progress: Progress,
-) -> list[Path]:
-    """Write and sync `files` under new hidden names in `folder`, reading only `sources`.
-
-    No two calls use the same names, so a repeated or a stray one harms nothing.
-    """
-    attempt = uuid.uuid4().hex[:12]
-    paths = [folder / f".{attempt}.{number}.part" for number in range(len(files))]
-    allowed = frozenset(sources)
-    try:
-        with ExitStack() as stack:
-            sinks = []
-            for file, path in zip(files, paths, strict=True):
-                sinks.append(_Sink(file, path))
-                stack.callback(sinks[-1].close)
-                progress.advance(sinks[-1].start())
-            workers.run(
-                lambda reader, move: progress.advance(_carry_out(move, reader, allowed, sinks)),
-                moves(files, workers.band_bytes),
-            )
-            workers.run(lambda _, sink: sink.finish(), sinks)
-        for source in sources:
-            require_unchanged(source, source.path.stat())
-    except BaseException:
-        for path in paths:
-            with suppress(OSError):
-                path.unlink()
-        raise
-    return paths
+    def _put(self, data: bytes | memoryview, offset: int) -> int:
+        """Returns the CRC-32 of `data`."""
+        value, end = crc.crc32(data), offset + len(data)
+        self.draft.write(data, offset)
+        share = crc.shifted(value, self._index.size - end)
+        with self._turn:
+            self._crc ^= share
+        for number in range(bisect_right(self._window_ends, offset), len(self._windows)):
+            window = self._windows[number]
+            if window.offset >= end:
+                break
+            first, stop = max(window.offset, offset), min(window.end, end)
+            held = data[first - offset : stop - offset]
+            self._sample[number][first - window.offset : stop - window.offset] = held
+        self._progress.advance(len(data) * len(self.files))
+        return value
 
 
-def _carry_out(
-    move: Move, reader: Reader, allowed: Container[WeightFile], sinks: Sequence[_Sink]
-) -> int:
-    """Returns the number of bytes written."""
-    tensor, band, shift, shards = move
-    size, written = tensor.dtype.size, 0
-    values = reader.read(tensor, band.shifted(shift), allowed)
+def _joined(framing: Sequence[tuple[int, bytes]]) -> dict[int, bytes]:
+    """For each piece of framing, all the framing from there up to the next tensor byte."""
+    joined: dict[int, bytes] = {}
+    for offset, data in reversed(framing):
+        joined[offset] = data + joined.get(offset + len(data), b"")
+    return joined
+
+
+def _carry_out(move: Move, reader: Reader, sinks: Sequence[_Sink]) -> None:
+    tensor, band, shards = move
+    size = tensor.dtype.size
+    values = reader.read_bytes(tensor, band)
     for shard, holders in shards:
         if not (part := band.intersect(shard)):
             continue
-        piece = values
+        data = values
         if part != band:
-            piece = reader.scratch.array(part, size)
-            piece[...] = values[part.slices_in(band)]
+            columns = reader.other_band.array(part, size)
+            columns[...] = as_array(values, band.shape, size)[part.slices_in(band)]
+            data = bytes_of(columns)
         for holder in holders:
-            sinks[holder].write(tensor.name, part.offset_in(shard) * size, bytes_of(piece))
-        written += piece.nbytes * len(holders)
-    return written
+            sinks[holder].write(tensor.name, part.offset_in(shard) * size, data)

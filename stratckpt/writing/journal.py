@@ -1,88 +1,159 @@
-"""What an output folder remembers of a job, so that the same command can carry on."""
+"""What an unfinished output remembers, so that the same command can carry on.
 
-import hashlib
-import shutil
+.stratckpt/unfinished.json   the files that the output must have before it can be read
+           job.json          which write is under way, and what it replaces
+           claims/RANKS      each command's identity
+           receipts/RANK     the drafts of a rank that is finished
+           work/RANK/        drafts
+"""
+
+import os
 import socket
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Literal
-
-import orjson
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.planning.plan import Task
-from stratckpt.storage.saving import save_document
+from stratckpt.findings import FormatError
+from stratckpt.storage.documents import check_schema, file_within
+from stratckpt.storage.listing import each, files_in, remove_tree
+from stratckpt.storage.location import Location
+from stratckpt.storage.store import Ticket
+from stratckpt.writing.identity import digest
+from stratckpt.writing.record import FileSums, Record, encode_notes, read_notes, read_parts
+
+STATE_FOLDER = ".stratckpt"
+_MANIFEST = "unfinished.json"
 
 Replacing = Literal["nothing", "a part", "a whole"]
-"""What the folder held when the job began."""
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode(errors="backslashreplace")).hexdigest()
+class Undertaking(NamedTuple):
+    """The write that is under way in a folder, which several commands may share."""
+
+    token: str
+    replacing: Replacing
+    """What the folder held when it began, until that has been removed."""
+    earlier: Sequence[str]
+    """The files of that earlier output."""
+
+
+class Receipt(NamedTuple):
+    work: str
+    """The name of the folder in work/ that has its drafts."""
+    is_staged: bool
+    """Whether the drafts wait for an earlier output to be removed."""
+    tickets: Sequence[Ticket]
+    sums: Sequence[FileSums]
+    view: str
+    """A digest of the machine and the source's paths."""
+    versions: str
+    """A digest of the source files' sizes and times there."""
 
 
 class Journal:
-    """job.json says which plan is under way, and a receipt that a rank's files are whole."""
+    def __init__(self, root: Location, source: Checkpoint) -> None:
+        self.folder = root / STATE_FOLDER
+        self.job_path = self.folder / "job.json"
+        self.receipts_folder = self.folder / "receipts"
+        self._claims = self.folder / "claims"
+        self._work = self.folder / "work"
+        self._files = source.files
 
-    def __init__(self, folder: Path, fingerprint: str, source: Checkpoint) -> None:
-        self._job = folder / "job.json"
-        self._receipts = folder / "receipts"
-        self._fingerprint = fingerprint
-        files = sorted(source.files, key=lambda file: file.path)
-        self._view = digest([socket.gethostname(), [str(file.path.resolve()) for file in files]])
-        self._source = digest([(f.path.name, f.index.size, f.modified_ns) for f in files])
+    def undertaking(self) -> Undertaking | None:
+        found = read_notes(self.job_path)
+        if not isinstance(found, dict) or found.keys() != set(Undertaking._fields):
+            return None
+        for name in found["earlier"]:
+            file_within(self.folder, name, self.job_path)
+        return Undertaking(**found)
 
-    @property
-    def exists(self) -> bool:
-        return self._job.exists()
+    def begin(self, replacing: Replacing, earlier: Collection[str]) -> Undertaking:
+        return self.update(Undertaking(os.urandom(8).hex(), replacing, sorted(earlier)))
 
-    @property
-    def replacing(self) -> Replacing:
-        replacing: Replacing = _load(self._job).get("replacing", "nothing")
-        return replacing
+    def update(self, undertaking: Undertaking) -> Undertaking:
+        self.job_path.write(encode_notes(undertaking._asdict()))
+        return undertaking
 
-    def objection(self, own: Sequence[Task]) -> str | None:
-        """Why the job in this folder is not this one."""
-        if _load(self._job).get("fingerprint") != self._fingerprint:
-            return "another source, step, target or options"
-        ranks = {str(task.rank) for task in own}
-        for path in self._receipts.glob("[0-9]*"):
-            receipt = _load(path)
-            # Another machine's copy of the source has times of its own.
-            comparable = path.name in ranks or receipt.get("view") == self._view
-            if comparable and receipt.get("source", self._source) != self._source:
-                return "source files that have changed since"
-        return None
+    def forget(self) -> None:
+        """Drop an earlier write's claims and drafts. Its manifest still marks the folder."""
+        remove_tree(self.receipts_folder)
+        self.job_path.remove()
+        remove_tree(self._claims)
+        self.discard_drafts(None, ())
 
-    def begin(self, replacing: Replacing) -> None:
-        shutil.rmtree(self._receipts, ignore_errors=True)
-        self.record(replacing)
+    def claims(self) -> dict[Location, Record]:
+        return read_parts(self._claims)
 
-    def record(self, replacing: Replacing) -> None:
-        job = {"fingerprint": self._fingerprint, "replacing": replacing}
-        save_document(self._job, orjson.dumps(job))
+    def add_claim(self, name: str, part: Record) -> None:
+        (self._claims / name).write(part.encoded())
 
-    def sign(self, task: Task, paths: Sequence[Path]) -> None:
+    def mark_unfinished(self, names: Sequence[str]) -> None:
+        (self.folder / _MANIFEST).write(encode_notes(names))
+        self.folder.store.sync_folder(self.folder.path)
+
+    def work_folder(self, name: object) -> Location:
+        return self._work / str(name)
+
+    def sign(self, rank: int, receipt: Receipt) -> None:
         """Not synced: losing a receipt only costs writing its rank again."""
-        receipt = {"view": self._view, "source": self._source, "files": list(map(_stamp, paths))}
-        save_document(self._receipts / str(task.rank), orjson.dumps(receipt), sync=False)
+        (self.receipts_folder / str(rank)).write(encode_notes(receipt), sync=False)
 
-    def vouches_for(self, task: Task, number: int, path: Path) -> bool:
-        """Whether `path` is the task's file of this number, as it was when it was finished."""
-        if not path.is_file():
-            return False
-        stamps: list[list[int]] = _load(self._receipts / str(task.rank)).get("files", [])
-        return stamps[number : number + 1] == [_stamp(path)]
+    def receipts(self) -> dict[int, Receipt]:
+        """Without those that this machine signed for source files which were touched since."""
+        paths = [path for path in files_in(self.receipts_folder) if path.name.isdecimal()]
+        found = {}
+        for path, fields in zip(paths, each(read_notes, paths, self.folder), strict=True):
+            if isinstance(fields, list) and len(fields) == len(Receipt._fields):
+                receipt = Receipt(*fields)
+                if receipt.view != self.view or receipt.versions == self.versions:
+                    sums = [FileSums(*one) for one in receipt.sums]
+                    found[int(path.name)] = receipt._replace(sums=sums)
+        return found
+
+    def litter_bytes(self, kept: Collection[Receipt]) -> int:
+        """At most this much space comes free when dead commands' drafts are discarded."""
+        wanted = {ticket.get("draft") for receipt in kept for ticket in receipt.tickets}
+        drafts = (path for folder in self._work.folders() for path in folder.files())
+        found = (path.store.status(path.path) for path in drafts if path.name not in wanted)
+        return sum(status.size for status in found if status)
+
+    def discard_drafts(self, ranks: Collection[int] | None, kept: Collection[Receipt]) -> None:
+        """Remove what killed commands and lost workers left for these ranks, or for all."""
+        names = None if ranks is None else set(map(str, ranks))
+        for folder in self._work.folders():
+            if names is None or folder.name in names:
+                tickets = [t for one in kept if one.work == folder.name for t in one.tickets]
+                folder.store.discard_drafts(folder.path, tickets)
+                folder.remove()
+
+    def clear(self) -> None:
+        """job.json and the claims go last: until then the same command can carry on."""
+        self.discard_drafts(None, ())
+        (self.folder / _MANIFEST).remove()
+        for folder in self.folder.folders():
+            if folder != self._claims:
+                remove_tree(folder)
+        self.job_path.remove()
+        remove_tree(self.folder)
+
+    @cached_property
+    def view(self) -> str:
+        paths = sorted(file.path for file in self._files)
+        return digest([socket.gethostname(), [str(path.resolve()) for path in paths]])
+
+    @cached_property
+    def versions(self) -> str:
+        return digest(sorted((file.path.name, *file.status[:2]) for file in self._files))
 
 
-def _stamp(path: Path) -> list[int]:
-    status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
-
-
-def _load(path: Path) -> dict[str, Any]:
-    try:
-        record = orjson.loads(path.read_bytes())
-    except (FileNotFoundError, orjson.JSONDecodeError):
-        return {}
-    return record if isinstance(record, dict) else {}
+def read_manifest(state: Location) -> list[str]:
+    path = state / _MANIFEST
+    if not path.is_file():
+        return []
+    if (names := read_notes(path)) is None and path.exists():
+        raise FormatError("the file is damaged", where=path, hint="write the output again")
+    check_schema(names or [], "unfinished", path)
+    for name in names or ():
+        file_within(state, name, path)
+    return list(names or ())

@@ -1,42 +1,36 @@
 """Where the work happens: in this process's threads, or on a Dask cluster."""
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from stratckpt.checkpoint.verification import checksum_problem, checksum_problems, checksummed
+from stratckpt.checkpoint.checks.checksums import Sums, checksum_problem
+from stratckpt.checkpoint.checks.consistency import checksum_problems
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Problem
-from stratckpt.planning.plan import Task
 from stratckpt.progress import Progress
 from stratckpt.weights.index import WeightFile
-from stratckpt.writing.execute import write_files
+from stratckpt.writing.execute import Batch, BatchResult
 
 _RETRIES = 3
 _CONNECT_SECONDS = 15
 _WORKER_WAIT_SECONDS = 120
 
 
-class Batch(NamedTuple):
-    tasks: Sequence[Task]
-    sources: Sequence[WeightFile]
-    folder: Path
-
-    def write(self, workers: Workers, progress: Progress) -> list[Path]:
-        files = [file for task in self.tasks for file in task.files]
-        return write_files(files, self.sources, self.folder, workers, progress)
-
-
 class Runner(Protocol):
     least_batches: int
+    may_grow_batches: bool
+    """Whether to trade the number of batches for fewer reads."""
 
-    def verify(self, files: Sequence[WeightFile]) -> list[Problem]: ...
+    def verify(
+        self, files: Sequence[WeightFile], known: Mapping[WeightFile, Sums]
+    ) -> list[Problem]:
+        """Check files that have checksums. The `known` ranges are not read again."""
 
-    def write(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, list[Path]]]:
-        """Each batch as it is finished, with its files."""
+    def write(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, BatchResult]]:
+        """Each batch as it is finished."""
 
 
 @contextmanager
@@ -50,6 +44,8 @@ def runner_for(scheduler: str | None, workers: Workers, progress: Progress) -> I
         raise StratckptError(
             "--scheduler needs Dask", hint="install stratckpt with its extra: '.[dask]'"
         ) from None
+    import asyncio
+
     connect: Callable[..., Any] = Client
     try:
         client = connect(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -58,27 +54,33 @@ def runner_for(scheduler: str | None, workers: Workers, progress: Progress) -> I
     with client:
         try:
             client.wait_for_workers(1, timeout=_WORKER_WAIT_SECONDS)
-        except TimeoutError:
+        except (TimeoutError, asyncio.TimeoutError):  # They are two types before Python 3.11.
             raise StratckptError("the Dask scheduler has no workers", where=scheduler) from None
         yield _Cluster(client, workers, progress)
 
 
 class _Threads:
     least_batches = 2
+    may_grow_batches = True
 
     def __init__(self, workers: Workers, progress: Progress) -> None:
         self._workers = workers
         self._progress = progress
 
-    def verify(self, files: Sequence[WeightFile]) -> list[Problem]:
-        return checksum_problems(files, self._workers, self._progress)
+    def verify(
+        self, files: Sequence[WeightFile], known: Mapping[WeightFile, Sums]
+    ) -> list[Problem]:
+        progress = Progress() if known else self._progress  # The bar is showing the writing.
+        return checksum_problems(files, self._workers, progress, known)
 
-    def write(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, list[Path]]]:
+    def write(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, BatchResult]]:
         return ((batch, batch.write(self._workers, self._progress)) for batch in batches)
 
 
 class _Cluster:
-    """Workers only write files under fresh names, so a task can run any number of times."""
+    """Workers only write drafts, so a task can run any number of times."""
+
+    may_grow_batches = False
 
     def __init__(self, client: Any, workers: Workers, progress: Progress) -> None:
         self._client = client
@@ -86,20 +88,16 @@ class _Cluster:
         self._progress = progress
         self.least_batches = 2 * max(1, sum(client.nthreads().values()))
 
-    def verify(self, files: Sequence[WeightFile]) -> list[Problem]:
-        if not (files := checksummed(files)):
-            return []
-        self._progress.start("verifying checksums", sum(file.index.size for file in files))
-        problems = []
-        for file, problem in self._map(_verify, files):
-            self._progress.advance(file.index.size)
-            problems += [problem] if problem else []
-        return problems
+    def verify(
+        self, files: Sequence[WeightFile], known: Mapping[WeightFile, Sums]
+    ) -> list[Problem]:
+        items = [(file, known.get(file, [])) for file in files]
+        return [problem for _, problem in self._map(_verify, items) if problem] if items else []
 
-    def write(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, list[Path]]]:
-        for batch, paths in self._map(_write, batches):
+    def write(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, BatchResult]]:
+        for batch, result in self._map(_write, batches):
             self._progress.advance(sum(task.size for task in batch.tasks))
-            yield batch, paths
+            yield batch, result
 
     def _map(self, work: Callable[..., Any], items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
         import distributed
@@ -122,10 +120,12 @@ class _Cluster:
                 ) from None
 
 
-def _verify(files: Sequence[WeightFile], number: int, workers: Workers) -> Problem | None:
+def _verify(
+    files: Sequence[tuple[WeightFile, Sums]], number: int, workers: Workers
+) -> Problem | None:
     with workers.reader() as reader:
-        return checksum_problem(reader, files[number])
+        return checksum_problem(reader, *files[number])
 
 
-def _write(batches: Sequence[Batch], number: int, workers: Workers) -> list[Path]:
+def _write(batches: Sequence[Batch], number: int, workers: Workers) -> BatchResult:
     return batches[number].write(workers, Progress())

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from types import ModuleType
 from typing import Annotated
 
@@ -185,7 +184,7 @@ def split(
 
 def overlap(
     dump: Annotated[
-        Path, typer.Argument(metavar="GRAPH.ir", help="A graph dump, or - for standard input.")
+        str, typer.Argument(metavar="GRAPH.ir", help="A graph dump, or - for standard input.")
     ],
     lazy_inline: Annotated[
         bool | None,
@@ -198,8 +197,9 @@ def overlap(
     from stratckpt.operators.dumps.parser import parse_dump
     from stratckpt.report.infer import overlap as overlap_report
     from stratckpt.storage.documents import read_document
+    from stratckpt.storage.location import locate
 
-    parsed = parse_dump(read_document(dump).decode(errors="replace"), dump)
+    parsed = parse_dump(read_document(locate(dump)).decode(errors="replace"), dump)
     _print(overlap_report, output_format, pair_gradients(parsed, lazy_inline=lazy_inline))
 
 
@@ -217,10 +217,10 @@ def _print(report: ModuleType, output_format: str, *result: object) -> None:
 @contextmanager
 def _answering(where: object, output_format: str) -> Iterator[None]:
     """A refusal is an answer, and goes to standard output. Other faults gain the case's name."""
+    from stratckpt.findings import SchemaError
     from stratckpt.operators.errors import Refused
     from stratckpt.report.console import print_json
     from stratckpt.report.infer.parts import refusal_document, show_refusal
-    from stratckpt.storage.documents import SchemaError
 
     try:
         yield
@@ -232,6 +232,8 @@ def _answering(where: object, output_format: str) -> Iterator[None]:
         raise typer.Exit(REFUSED) from None
     except StratckptError as error:
         if isinstance(error, SchemaError) and not where:
-            raise flags.in_terms_of_flags(error.faults) from None
+            raise flags.in_terms_of_flags(
+                [(problem.item, problem.message) for problem in error.problems]
+            ) from None
         error.where = error.where or str(where)
         raise

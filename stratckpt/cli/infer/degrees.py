@@ -1,6 +1,5 @@
 """`stratckpt infer degrees`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,7 +13,7 @@ NONE_FITS = 1
 
 @with_groups(fixed=options.optimizer_options, reading=options.header_options)
 def degrees(
-    source: Annotated[Path, typer.Argument(metavar="STRATEGY|RUN", help="The job as it is.")],
+    source: Annotated[str, typer.Argument(metavar="STRATEGY|RUN", help="The job as it is.")],
     devices: Annotated[int, option("--devices", "How many there are now.", metavar="N")],
     fixed: Degrees,
     reading: Reading,

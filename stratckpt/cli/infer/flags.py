@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -45,7 +44,7 @@ class Mode(str, Enum):
 
 
 Case = Annotated[
-    Path | None,
+    str | None,
     typer.Argument(metavar="CASE.json", help="A case file, or - for standard input."),
 ]
 GraphFormatOption = Annotated[
@@ -80,13 +79,14 @@ AllToAll = Annotated[
 ]
 
 
-def load_case(path: Path | None, flags: Mapping[str, Any]) -> tuple[Any, object]:
+def load_case(path: str | None, flags: Mapping[str, Any]) -> tuple[Any, object]:
     """The document, and what to call it in messages: nothing, if it is all flags."""
     from stratckpt.storage.documents import parse_json, read_document
+    from stratckpt.storage.location import locate
 
     if path is None:
         return overlaid({}, flags), ""
-    return overlaid(parse_json(read_document(path), path), flags), path
+    return overlaid(parse_json(read_document(locate(path)), path), flags), path
 
 
 def in_terms_of_flags(faults: Iterable[tuple[str, str]]) -> StratckptError:

@@ -6,13 +6,13 @@ from typing import Any
 
 import orjson
 
+import stratckpt.forms.checkpoint2.reading as spelling
 from stratckpt.checkpoint.counters import read_counter, whole_number
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core import names
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError
-from stratckpt.forms.checkpoint2 import reading as spelling
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, contents_for
 from stratckpt.planning.targeting import Assignment
@@ -47,7 +47,7 @@ def plan_checkpoint2(source: Checkpoint, assignment: Assignment, *, deduplicate:
     described, storage = {}, {}
     for stage, entries in listed.items():
         ranks = assignment.strategy.ranks(stage)
-        for tensor, layout, _ in entries:
+        for tensor, layout in entries:
             described[tensor.name] = _describe(Entry(tensor, layout), ranks)
             kind = _kind(tensor.name, source)
             for shard, holders in enumerate(layout.holders):
@@ -128,7 +128,7 @@ def _by_kind(source: Checkpoint, entries: list[Entry], scalars: list[Entry]) -> 
 
 
 def _describe(entry: Entry, ranks: Sequence[int]) -> dict[str, object]:
-    tensor, layout, _ = entry
+    tensor, layout = entry
     try:
         if len(set(layout.row_blocks)) > 1:
             raise LayoutError("its slices are not all of one size")

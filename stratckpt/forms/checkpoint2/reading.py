@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from stratckpt.checkpoint.counters import COUNTERS, counter_tensor, read_counter
@@ -12,14 +11,11 @@ from stratckpt.checkpoint.model import Checkpoint, Placement, Step, Tensor
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError
-from stratckpt.findings import Fault, Problem, ProblemError
+from stratckpt.findings import Fault, FormatError, Problem, ProblemError
 from stratckpt.forms import parts
 from stratckpt.forms.saves import WEIGHTS_FOLDER
-from stratckpt.storage.documents import (
-    FormatError,
-    read_document,
-    read_json,
-)
+from stratckpt.storage.documents import file_within, read_document, read_json
+from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Stage, Strategy
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import some
@@ -35,7 +31,7 @@ MODEL_ALIAS, OPTIMIZER_ALIAS = "axis_", "optimizer_"
 """How stratckpt names mesh axes, so that it can tell the optimizer's apart on the way back."""
 _OWN_ALIAS = re.compile(f"({MODEL_ALIAS}|{OPTIMIZER_ALIAS})[0-9]+")
 _ITERATION = re.compile(r"iteration_([0-9]{1,18})")
-_FILE_NAME = re.compile(r"(?:(.*)-)?(?:model|opt)-[0-9]{7}-[0-9]{7}\.safetensors", re.DOTALL)
+FILE_NAME = re.compile(r"(?:(.*)-)?(?:model|opt)-[0-9]{7}-[0-9]{7}\.safetensors", re.DOTALL)
 
 
 def iteration_name(number: int) -> str:
@@ -46,11 +42,11 @@ def storage_key(name: str, shard: int) -> str:
     return str((name, (shard,)))
 
 
-def is_checkpoint2(folder: Path) -> bool:
+def is_checkpoint2(folder: Location) -> bool:
     return _is_iteration(folder) or bool(_iterations(folder))
 
 
-def open_checkpoint2(path: Path, wanted: int | str | None) -> Checkpoint:
+def open_checkpoint2(path: Location, wanted: int | str | None) -> Checkpoint:
     folder = path if _is_iteration(path) else _choose_iteration(path, wanted)
     number = _ITERATION.fullmatch(folder.name)
     if wanted is not None and number and str(int(number[1])) != str(wanted):
@@ -59,25 +55,25 @@ def open_checkpoint2(path: Path, wanted: int | str | None) -> Checkpoint:
         checkpoint = _Metadata(folder).checkpoint()
     else:
         checkpoint = parts.open_parts(folder)  # A run on one device.
-    checkpoint.kind = KIND
-    named = (_FILE_NAME.fullmatch(file.path.name) for file in checkpoint.files)
-    checkpoint.prefix = next((match[1] for match in named if match and match[1]), "checkpoint")
+    named = (FILE_NAME.fullmatch(file.path.name) for file in checkpoint.files)
+    prefix = next((match[1] for match in named if match and match[1]), "checkpoint")
+    checkpoint = replace(checkpoint, kind=KIND, prefix=prefix)
     if (folder / COMMON).exists():
-        _add_counters(checkpoint, read_json(folder / COMMON, "checkpoint2-common"))
+        return _with_common(checkpoint, read_json(folder / COMMON, "checkpoint2-common"))
     return checkpoint
 
 
-def _is_iteration(folder: Path) -> bool:
+def _is_iteration(folder: Location) -> bool:
     return (folder / COMMON).is_file() or (
-        (folder / METADATA).is_file() and any(map(_FILE_NAME.fullmatch, _names_in(folder)))
+        (folder / METADATA).is_file() and any(map(FILE_NAME.fullmatch, _names_in(folder)))
     )
 
 
-def _names_in(folder: Path) -> list[str]:
-    return [path.name for path in folder.iterdir()] if folder.is_dir() else []
+def _names_in(folder: Location) -> list[str]:
+    return [path.name for path in (*folder.files(), *folder.folders())]
 
 
-def _iterations(path: Path) -> dict[int, Path]:
+def _iterations(path: Location) -> dict[int, Location]:
     for folder in (path, path / WEIGHTS_FOLDER):
         matches = filter(None, map(_ITERATION.fullmatch, _names_in(folder)))
         if found := {int(match[1]): folder / match[0] for match in matches}:
@@ -85,7 +81,7 @@ def _iterations(path: Path) -> dict[int, Path]:
     return {}
 
 
-def _choose_iteration(path: Path, wanted: int | str | None) -> Path:
+def _choose_iteration(path: Location, wanted: int | str | None) -> Location:
     iterations = _iterations(path)
     tracker = next(iter(iterations.values())).parent / LATEST
     listing = some([str(number) for number in reversed(iterations)], 8)
@@ -106,19 +102,21 @@ def _choose_iteration(path: Path, wanted: int | str | None) -> Path:
     raise StratckptError(message, where=tracker.parent)
 
 
-def _add_counters(checkpoint: Checkpoint, common: Mapping[str, Any]) -> None:
+def _with_common(checkpoint: Checkpoint, common: Mapping[str, Any]) -> Checkpoint:
     """common.json is what a resume reads, so it overrides a tensor of the same name."""
+    tensors, step = dict(checkpoint.tensors), None
     for name in COUNTERS:
         value = common.get(name)
         if value is not None and value != read_counter(checkpoint, name):
-            checkpoint.tensors[name] = counter_tensor(name, value)
-    checkpoint.extras = {name: common[name] for name in EXTRAS if common.get(name) is not None}
+            tensors[name] = counter_tensor(name, value)
+    extras = {name: common[name] for name in EXTRAS if common.get(name) is not None}
     if None not in (common.get("epoch_num"), common.get("step_num")):
-        checkpoint.step = Step(common["epoch_num"], common["step_num"])
+        step = Step(common["epoch_num"], common["step_num"])
+    return replace(checkpoint, tensors=tensors, extras=extras, step=step)
 
 
 class _Metadata:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
         self.path = folder / METADATA
         document = read_json(self.path, "checkpoint2-metadata")
@@ -127,30 +125,44 @@ class _Metadata:
         ranks = {
             c["file_name"]: c["storage_rank"] for copies in self.storage.values() for c in copies
         }
-        paths = {name: parts.file_within(folder, name, self.path) for name in sorted(ranks)}
+        paths = {name: file_within(folder, name, self.path) for name in sorted(ranks)}
         indexer = WeightIndexer()
         self.files = {name: indexer(path) for name, path in paths.items() if path.exists()}
         self.rank_of = {file: ranks[name] for name, file in self.files.items()}
         self.lost_ranks = sorted({rank for name, rank in ranks.items() if name not in self.files})
+        self.tensors: dict[str, Tensor] = {}
+        self.problems: list[Problem] = []
+        self.is_ambiguous = False
         self._placements: dict[object, Placement] = {}
 
     def checkpoint(self) -> Checkpoint:
-        checkpoint = Checkpoint(self.folder, KIND, self.rank_of, {}, lost_ranks=self.lost_ranks)
+        unseen = {}
         for name, entry in self.entries.items():
             try:
                 placement = self._placement(name, entry)
                 if tensor := self._tensor(name, tuple(entry["global_shape"]), placement):
-                    checkpoint.tensors[name] = tensor
+                    self.tensors[name] = tensor
                 else:
-                    checkpoint.unseen[name] = placement.ranks
+                    unseen[name] = placement.ranks
             except LayoutError as error:
-                checkpoint.problems.append(self._mismatch(name, error.message).problem)
+                self.problems.append(self._mismatch(name, error.message).problem)
             except ProblemError as error:
-                checkpoint.problems.append(error.problem)
-        checkpoint.devices = 1 + max((max(p.ranks) for p in self._placements.values()), default=0)
-        checkpoint.strategy = self._strategy(checkpoint)
-        self._add_unlisted(checkpoint)
-        return checkpoint
+                self.problems.append(error.problem)
+        devices = 1 + max((max(p.ranks) for p in self._placements.values()), default=0)
+        strategy = self._strategy()
+        self._add_unlisted()
+        return Checkpoint(
+            self.folder,
+            KIND,
+            self.rank_of,
+            self.tensors,
+            devices,
+            strategy,
+            lost_ranks=self.lost_ranks,
+            unseen=unseen,
+            row_cuts_are_ambiguous=self.is_ambiguous,
+            problems=self.problems,
+        )
 
     def _placement(self, name: str, entry: Mapping[str, Any]) -> Placement:
         shape, described = tuple(entry["global_shape"]), entry.get("layout")
@@ -198,7 +210,7 @@ class _Metadata:
                 ).error()
         return Tensor(name, dtype, shape, (placement,), bool(self.entries[name].get("layout")))
 
-    def _add_unlisted(self, checkpoint: Checkpoint) -> None:
+    def _add_unlisted(self) -> None:
         """Optimizer files also hold scalars, the same on every rank, that the metadata omits."""
         holders: dict[str, dict[int, WeightFile]] = {}
         for file, rank in self.rank_of.items():
@@ -209,15 +221,15 @@ class _Metadata:
             dtype, shape, _ = files[ranks[0]].index.tensors[name]
             if any(file.index.tensors[name][:2] != (dtype, shape) for file in files.values()):
                 problem = self._mismatch(name, "it is not listed, and its shape varies").problem
-                checkpoint.problems.append(problem)
+                self.problems.append(problem)
                 continue
             layout = Layout.replicated(len(shape), len(ranks))
             placement = Placement(layout, ranks, [files[rank] for rank in ranks])
-            checkpoint.tensors[name] = Tensor(name, dtype, shape, (placement,), has_layout=False)
+            self.tensors[name] = Tensor(name, dtype, shape, (placement,), has_layout=False)
 
-    def _strategy(self, checkpoint: Checkpoint) -> Strategy | None:
+    def _strategy(self) -> Strategy | None:
         """The layouts as a strategy, if each is on one pipeline stage's consecutive ranks."""
-        laid_out = {t.name: t.placements[0] for t in checkpoint.tensors.values() if t.has_layout}
+        laid_out = {t.name: t.placements[0] for t in self.tensors.values() if t.has_layout}
         placements = set(laid_out.values())
         width = min((len(placement.ranks) for placement in placements), default=0)
         if not width or any(
@@ -237,10 +249,10 @@ class _Metadata:
                 kept = sum(_axis_key(layout, axis) in model_axes for axis in first[:1])
             else:
                 kept = len(first)
-                checkpoint.row_cuts_are_ambiguous |= layout.shards > 1
+                self.is_ambiguous |= layout.shards > 1
             number = placement.ranks[0] // width
             stages.setdefault(number, Stage(number, path=self.path)).parameters[name] = replace(
-                _spec(layout, kept), tensor_shape=checkpoint.tensors[name].shape
+                _spec(layout, kept), tensor_shape=self.tensors[name].shape
             )
         return Strategy(self.path, dict(sorted(stages.items())))
 

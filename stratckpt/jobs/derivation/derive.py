@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core import names
@@ -19,7 +18,7 @@ from stratckpt.jobs.derivation.roles import UnknownRoleError
 from stratckpt.jobs.derivation.setting import Split, setting_of
 from stratckpt.jobs.derivation.staging import Staging
 from stratckpt.operators.cluster import CLUSTER_SIZES, is_cluster_size
-from stratckpt.options import Degrees, StrPath
+from stratckpt.options import Degrees
 from stratckpt.results import Candidate, Derivation, Setting
 from stratckpt.strategy.files import PIPELINE_LINKS, TABLE_LOOKUPS, Operator
 from stratckpt.strategy.model import Stage, Strategy
@@ -33,12 +32,12 @@ _SEE_DEGREES = "`stratckpt infer degrees` lists the settings that fit"
 class Deriver:
     """Derives any number of targets from one source."""
 
-    def __init__(self, source: Outline, like: StrPath | None) -> None:
+    def __init__(self, source: Outline, like: Strategy | None) -> None:
         self.source = source
         strategy = source.strategy.require_whole()
         if not strategy.parameters:
             raise StratckptError("it has no parameter layouts to start from", where=strategy.path)
-        self.like = Outline.read(Path(like)).strategy.require_whole() if like else None
+        self.like = like.require_whole() if like else None
         self.strategies = [strategy, *filter(None, [self.like])]
         self.setting = setting_of(strategy)
         self.known = set(strategy.parameters)
@@ -63,7 +62,7 @@ class Deriver:
         stages = {number: Stage(number, path=self.source.strategy.path) for number in range(pp)}
         for name in self.parameters:
             for number in stages_of[name]:
-                is_last = number == stages_of[name][-1] != stages_of[name][0]
+                is_last = len(stages_of[name]) > 1 and number == stages_of[name][-1]
                 try:
                     layout, operators = self._rescale(name, template, split, is_last)
                     stages[number].parameters[name] = self._spec(name, layout, optimizer)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from stratckpt.storage.documents import FormatError
+from stratckpt.findings import FormatError
 
 _NODE_START = re.compile(r"\s+(?:(%\d+)(?:\(.*?\))? = |(?=Return\())")
 _NODE_END = re.compile(r"\s*(?:#|: \(|$)")

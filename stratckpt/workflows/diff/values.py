@@ -3,30 +3,29 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from stratckpt.checkpoint.checks.copies import CopyCheck
 from stratckpt.checkpoint.counters import COUNTERS, read_counter
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.checkpoint.reader import Reader
-from stratckpt.checkpoint.replicas import Inspection
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core import names
 from stratckpt.core.box import Box
-from stratckpt.core.fused import origins
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault
 from stratckpt.forms.opening import open_run
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
 from stratckpt.results import TensorDiff, ValueDiff
+from stratckpt.storage.location import Location
 from stratckpt.text import dims
-from stratckpt.views.fusion import Fusion, groups_of
+from stratckpt.views.fusion import Fusion, model_layout
 from stratckpt.weights import numbers
 
-Side = tuple[Path, Reading]
+Side = tuple[Location, Reading]
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,6 @@ class _Band(NamedTuple):
     a: Tensor
     b: Tensor
     box: Box
-    shift: int
-    """How many rows further on it lies in `a`, whose fused rows may be in another order."""
 
 
 class _Mismatch(NamedTuple):
@@ -79,12 +76,9 @@ def compare_values(
         differences += _between_replicas(run, chosen, reading, workers, progress)
 
     fusion = Fusion.parse(a, side_a[1].fused, side_a[1].fused_fixed)
-    bands = (
-        _Band(x, y, box, shift)
-        for x, y in pairs
-        for part, shift in origins(Box.whole(x.shape), fusion.regrouping(x, groups_of(b, y)))
-        for box in part.bands(workers.band_bytes // x.dtype.size)
-    )
+    regrouped = [(fusion.regrouped(x, model_layout(b, y)), y) for x, y in pairs]
+    workers = workers.near(a.path, b.path)
+    bands = (_Band(x, y, box) for x, y in regrouped for box in workers.bands(x))
 
     def compare(reader: Reader, band: _Band) -> _Mismatch | None:
         progress.advance(band.box.size * band.a.dtype.size)
@@ -135,13 +129,13 @@ def _between_replicas(
     if reading.replicas == "first":
         return
     tensors = [tensor for name, tensor in run.tensors.items() if name in chosen]
-    for problem in Inspection(run, workers, every_byte=True).copies(tensors, progress):
+    for problem in CopyCheck(run, workers, every_byte=True).problems(tensors, progress):
         if problem.fault is not Fault.PER_RANK_STATE:
             yield TensorDiff(problem.item, "replicas", f"in {run.path}, {problem.message}")
 
 
 def _mismatch(reader: Reader, band: _Band, tolerance: Tolerance) -> _Mismatch | None:
-    a = reader.read(band.a, band.box.shifted(band.shift))
+    a = reader.read(band.a, band.box)
     b = reader.read(band.b, band.box, into=reader.other_band)
     dtype, count, first, largest = band.a.dtype, 0, 0, 0.0
     for (at, x), (_, y) in zip(numbers.chunks(a), numbers.chunks(b), strict=True):

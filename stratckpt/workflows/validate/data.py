@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stratckpt.checkpoint.checks.consistency import checksum_problems
+from stratckpt.checkpoint.checks.copies import CopyCheck
+from stratckpt.checkpoint.checks.repeats import repeated_shards
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.checkpoint.reader import Reader
-from stratckpt.checkpoint.replicas import Inspection
-from stratckpt.checkpoint.verification import checksum_problems
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.box import Box
 from stratckpt.findings import Fault, Problem
 from stratckpt.progress import Progress
 from stratckpt.weights import numbers
+from stratckpt.writing.provenance import recorded_checksum_problems
 
 
 class _NotFinite(NamedTuple):
@@ -26,10 +28,12 @@ class _NotFinite(NamedTuple):
 def deep_problems(
     checkpoint: Checkpoint, workers: Workers, progress: Progress
 ) -> Iterator[Problem]:
+    workers = workers.near(checkpoint.path)
     yield from checksum_problems(checkpoint.files, workers, progress)
-    inspection = Inspection(checkpoint, workers, every_byte=True)
-    yield from inspection.copies(checkpoint.tensors.values(), progress)
-    yield from filter(None, [inspection.repeated_shards()])
+    yield from recorded_checksum_problems(checkpoint, workers, progress)
+    tensors = checkpoint.tensors.values()
+    yield from CopyCheck(checkpoint, workers, every_byte=True).problems(tensors, progress)
+    yield from filter(None, [repeated_shards(tensors, workers)])
     yield from _not_finite(checkpoint, workers, progress)
 
 
@@ -51,11 +55,7 @@ def _not_finite(checkpoint: Checkpoint, workers: Workers, progress: Progress) ->
         progress.advance(band.size * tensor.dtype.size)
         return _NotFinite(tensor, count, band.index_at(first)) if count else None
 
-    bands = (
-        (tensor, band)
-        for tensor in tensors
-        for band in Box.whole(tensor.shape).bands(workers.band_bytes // tensor.dtype.size)
-    )
+    bands = ((tensor, band) for tensor in tensors for band in workers.bands(tensor))
     for tensor, group in groupby(workers.run(scan, bands), key=lambda found: found.tensor):
         found = list(group)
         count, first = sum(one.elements for one in found), found[0].first

@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 
-from stratckpt.errors import StratckptError
-from stratckpt.findings import Fault, Finding, Problem, ProblemError
-from stratckpt.storage.documents import SchemaError, WrongKindError
+from stratckpt.findings import Finding
+from stratckpt.storage.location import Location
 from stratckpt.strategy.files import StrategyFile
 from stratckpt.strategy.model import Strategy, distinct_files
 from stratckpt.strategy.spec import LayoutSpec
@@ -18,7 +16,7 @@ from stratckpt.workflows.validate.rules.stages import JOB, Job
 
 
 def check_job(
-    path: Path, files: Sequence[StrategyFile], devices: int | None, *, is_whole: bool
+    path: Location, files: Sequence[StrategyFile], devices: int | None, *, is_whole: bool
 ) -> Iterator[Finding]:
     for file in distinct_files(files):
         yield from FILE.findings(file)
@@ -31,21 +29,6 @@ def check_job(
     if is_whole:
         yield from map(finding_for, strategy.missing_stages())
     yield from JOB.findings(Job(strategy, is_whole, devices))
-
-
-def findings_from(error: StratckptError, path: Path) -> Iterator[Finding]:
-    """What stopped a reader, as findings."""
-    if isinstance(error, ProblemError):
-        yield finding_for(error.problem)
-        return
-    problem = Problem(error.message, error.where or path, hint=error.hint, fault=Fault.UNREADABLE)
-    if isinstance(error, SchemaError):
-        for item, message in error.faults:
-            yield finding_for(replace(problem, item=item, message=message, fault=Fault.SCHEMA))
-    elif isinstance(error, WrongKindError):
-        yield finding_for(replace(problem, fault=Fault.WRONG_KIND))
-    else:
-        yield finding_for(problem)
 
 
 @lru_cache(maxsize=1024)

@@ -4,17 +4,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from stratckpt.core.names import natural_order
+import stratckpt.forms.checkpoint2.reading as checkpoint2
 from stratckpt.errors import StratckptError
 from stratckpt.forms import parts
-from stratckpt.forms.checkpoint2 import reading as checkpoint2
 from stratckpt.forms.saves import rank_folders, weights_folder
-from stratckpt.storage.documents import STANDARD_STREAM
-from stratckpt.strategy.loading import STRATEGY_FOLDER, files_in
+from stratckpt.storage.listing import files_in, folders_in
+from stratckpt.storage.location import STANDARD_STREAM, Location
+from stratckpt.strategy.loading import STRATEGY_FOLDER
 from stratckpt.weights.files import SUFFIXES
-from stratckpt.writing.unfinished import unwritten_files
+from stratckpt.writing.provenance import unwritten_files
 
 _CANDIDATES = (*SUFFIXES, ".json", ".pb")
 _RUN_DOCUMENTS = (checkpoint2.METADATA, checkpoint2.COMMON, checkpoint2.LATEST)
@@ -23,24 +22,24 @@ _RANK_OR_STAGE = re.compile(r"(?:rank|stage|^)_?[0-9]+(?=$|[^0-9a-z])|(?<=strate
 
 @dataclass(frozen=True)
 class Run:
-    path: Path
+    path: Location
 
 
 @dataclass(frozen=True)
 class Files:
     """One file, or those that the ranks of one job saved."""
 
-    paths: tuple[Path, ...]
-    folder: Path | None = None
+    paths: tuple[Location, ...]
+    folder: Location | None = None
     """Where they were found, unless the user named them."""
 
 
-def discover(paths: Sequence[Path]) -> list[Run | Files]:
+def discover(paths: Sequence[Location]) -> list[Run | Files]:
     found: list[Run | Files] = []
     named = []
     for path in dict.fromkeys(paths):
         if path != STANDARD_STREAM:
-            path.stat()  # A path that is missing is the caller's mistake, and not a finding.
+            path.status()  # A path that is missing is the caller's mistake, and not a finding.
         if path.is_dir():
             if not (within := list(_walk(path, frozenset()))):
                 hint = "give strategy, group or weight files, folders that have them, or runs"
@@ -53,11 +52,11 @@ def discover(paths: Sequence[Path]) -> list[Run | Files]:
     return list(dict.fromkeys([*found, *map(Files, _by_job(named))]))
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Run | Files]:
+def _walk(folder: Location, above: frozenset[Location]) -> Iterator[Run | Files]:
     if folder.resolve() in above:
         return
     files = files_in(folder, _CANDIDATES)
-    folders = [path for path in folder.iterdir() if path.is_dir() and path.name[0] != "."]
+    folders = folders_in(folder)
     if _is_run(folder):
         yield Run(folder)
         # Its own strategy is checked with it, and the rest may be anything, such as logs.
@@ -65,11 +64,11 @@ def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Run | Files]:
         folders = [p for p in folders if "strategy" in p.name and p.name != STRATEGY_FOLDER]
     is_one_job = folder.name == STRATEGY_FOLDER and files
     yield from (Files(job, folder) for job in ([tuple(files)] if is_one_job else _by_job(files)))
-    for child in sorted(folders, key=lambda path: natural_order(path.name)):
+    for child in folders:
         yield from _walk(child, above | {folder.resolve()})
 
 
-def _is_run(folder: Path) -> bool:
+def _is_run(folder: Location) -> bool:
     if weights := weights_folder(folder):
         has_files = any(files_in(rank, SUFFIXES) for rank in rank_folders(weights).values())
         if has_files or (folder / STRATEGY_FOLDER).is_dir():
@@ -79,14 +78,14 @@ def _is_run(folder: Path) -> bool:
     )
 
 
-def _describes_a_run(file: Path) -> bool:
+def _describes_a_run(file: Location) -> bool:
     is_checkpoint2 = file.name in _RUN_DOCUMENTS and checkpoint2.is_checkpoint2(file.parent)
     return is_checkpoint2 or parts.part_index(file.parent) == file
 
 
-def _by_job(files: Iterable[Path]) -> list[tuple[Path, ...]]:
+def _by_job(files: Iterable[Location]) -> list[tuple[Location, ...]]:
     """Names that differ only in a rank's or a stage's number belong together."""
-    jobs: dict[tuple[Path, str], list[Path]] = defaultdict(list)
+    jobs: dict[tuple[Location, str], list[Location]] = defaultdict(list)
     for path in files:
         masked, count = _RANK_OR_STAGE.subn("*", path.stem)
         jobs[path.parent, masked if count else path.name].append(path)

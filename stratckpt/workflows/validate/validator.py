@@ -2,33 +2,41 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
+from stratckpt.checkpoint.checks.copies import CopyCheck
 from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.checkpoint.replicas import Inspection
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.names import natural_order
 from stratckpt.errors import StratckptError
-from stratckpt.findings import Fault, Finding, Problem, ProblemError, Severity
-from stratckpt.forms.opening import inspect_run, strategy_folder_for
+from stratckpt.findings import (
+    Fault,
+    Finding,
+    FormatError,
+    Problem,
+    ProblemError,
+    Severity,
+    WrongKindError,
+)
+from stratckpt.forms.opening import inspect_run
 from stratckpt.forms.parts import open_file
+from stratckpt.forms.ranks import strategy_folder_for
 from stratckpt.forms.saves import saves_in, weights_folder
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
 from stratckpt.results import Validation
-from stratckpt.storage.documents import FormatError, WrongKindError
+from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.files import StrategyFile
-from stratckpt.strategy.loading import DescriptionReader, strategy_paths
+from stratckpt.strategy.loading import StrategyReader, strategy_paths
 from stratckpt.text import numbered
 from stratckpt.weights.files import WeightIndexer
 from stratckpt.weights.kinds import kind_of_file
 from stratckpt.workflows.validate.catalogue import rules_matching
-from stratckpt.workflows.validate.descriptions import check_job, findings_from
+from stratckpt.workflows.validate.descriptions import check_job
 from stratckpt.workflows.validate.discovery import Files, Run, discover
 from stratckpt.workflows.validate.registry import finding_for
 from stratckpt.workflows.validate.rules.groups import GROUPS, Groups
 from stratckpt.workflows.validate.rules.stages import JOB, Job
-from stratckpt.writing.unfinished import unfinished_problem
+from stratckpt.writing.provenance import unfinished_problem
 
 
 @dataclass
@@ -39,11 +47,16 @@ class Validator:
     workers: Workers
     progress: Progress
     _checked: dict[str, None] = field(default_factory=dict)
-    _reader: DescriptionReader = field(default_factory=DescriptionReader)
+    _reader: StrategyReader = field(default_factory=StrategyReader)
     _indexer: WeightIndexer = field(default_factory=WeightIndexer)
 
     def validate(
-        self, paths: Sequence[Path], select: Sequence[str], ignore: Sequence[str], *, strict: bool
+        self,
+        paths: Sequence[Location],
+        select: Sequence[str],
+        ignore: Sequence[str],
+        *,
+        strict: bool,
     ) -> Validation:
         if self.devices is not None and self.devices < 1:
             raise StratckptError(f"devices is {self.devices}; expected at least 1")
@@ -77,7 +90,7 @@ class Validator:
                 if subject.folder and _is_bystander(path, error):
                     continue
                 all_read = False
-                yield from findings_from(error, path)
+                yield from map(finding_for, error.problems)
             self._checked[str(path)] = None
         if strategies:
             first = strategies[0]
@@ -93,7 +106,7 @@ class Validator:
             return
         weights = weights_folder(run.path)
         if weights and (given := self.reading.strategy or strategy_folder_for(weights)):
-            findings = list(self._strategy(Path(given)))
+            findings = list(self._strategy(locate(given)))
             yield from findings
             # Against a strategy that makes no sense, every shard would be a finding.
             if any(f.severity is Severity.ERROR and f.code[:3] != "OPS" for f in findings):
@@ -101,8 +114,8 @@ class Validator:
                 return
         try:
             checkpoint = inspect_run(run.path, self.reading)
-        except (FormatError, ProblemError) as error:
-            yield from findings_from(error, run.path)
+        except ProblemError as error:
+            yield from map(finding_for, error.problems)
             yield from self._each_file(weights) if weights else ()
             return
         if weights:
@@ -111,18 +124,18 @@ class Validator:
             yield from JOB.findings(Job(checkpoint.strategy, True, self.devices))
         yield from self._contents(checkpoint)
 
-    def _strategy(self, path: Path) -> Iterator[Finding]:
+    def _strategy(self, path: Location) -> Iterator[Finding]:
         is_folder = path.is_dir()
         return self._files(
             Files(tuple(strategy_paths(path)), path) if is_folder else Files((path,))
         )
 
-    def _each_file(self, weights: Path) -> Iterator[Finding]:
+    def _each_file(self, weights: Location) -> Iterator[Finding]:
         """The latest save's files, one by one."""
         try:
             latest = saves_in(weights, self.reading.step)[0]
         except ProblemError as error:
-            return findings_from(error, weights)
+            return map(finding_for, error.problems)
         paths = (path for found in latest.candidates.values() for path, _ in found)
         return self._files(Files(tuple(paths)))
 
@@ -135,13 +148,13 @@ class Validator:
         elif checkpoint.devices > 1:
             # Headers cannot show a slice that has no layout, or counters of different steps.
             unlisted = (tensor for tensor in checkpoint.tensors.values() if not tensor.has_layout)
-            problems = Inspection(checkpoint, self.workers).copies(unlisted, self.progress)
+            problems = CopyCheck(checkpoint, self.workers).problems(unlisted, self.progress)
         for problem in (*checkpoint.problems, *problems):
             is_allowed = problem.fault is Fault.MISSING_PARAMETER and self.reading.allow_missing
             if problem.fault is not Fault.PER_RANK_STATE and not is_allowed:
                 yield finding_for(problem)
 
-    def _without_a_common_step(self, weights: Path) -> Iterator[Problem]:
+    def _without_a_common_step(self, weights: Location) -> Iterator[Problem]:
         saves = saves_in(weights)
         ranks = {rank for save in saves for rank in save.candidates}
         if not any(ranks <= save.candidates.keys() for save in saves):
@@ -157,8 +170,8 @@ class Validator:
             )
 
 
-def _is_bystander(path: Path, error: FormatError) -> bool:
+def _is_bystander(path: Location, error: FormatError) -> bool:
     """A folder's configuration, or another program's protobuf."""
     is_suggestive = "strategy" in path.name or "group" in path.name
-    is_unclaimed = path.suffix.lower() in (".json", ".pb") and not is_suggestive
-    return is_unclaimed and (isinstance(error, WrongKindError) or path.suffix.lower() == ".pb")
+    is_unclaimed = path.suffix in (".json", ".pb") and not is_suggestive
+    return is_unclaimed and (isinstance(error, WrongKindError) or path.suffix == ".pb")

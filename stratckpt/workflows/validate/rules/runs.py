@@ -91,6 +91,23 @@ fault_rule(
     WARNING,
 )
 fault_rule(
+    "RUN011",
+    Fault.UNLIKE_RECORD,
+    """A weight file is not the one that the folder's record lists.
+
+    `reshard` and `convert` record each file's size and checksum. The size and a sample are always
+    compared, and every byte with --deep. Saves that training has added are not in the record.
+    """,
+)
+fault_rule(
+    "RUN012",
+    Fault.MIXED_OUTPUT,
+    """A folder was put together from the outputs of commands that differ.
+
+    Nodes wrote their ranks from different sources, or with different options.
+    """,
+)
+fault_rule(
     "DAT001",
     Fault.CHECKSUM,
     """A file's bytes do not match its checksum.

@@ -1,10 +1,13 @@
 """The checks on a run's data that come before it is copied."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
-from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.checks.checksums import Sums, checksum_problem, checksummed
+from stratckpt.checkpoint.checks.copies import CopyCheck
+from stratckpt.checkpoint.checks.repeats import repeated_shards
+from stratckpt.checkpoint.checks.unlisted import UnlistedSlices
+from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.checkpoint.reader import Reader
-from stratckpt.checkpoint.replicas import Inspection
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.errors import warn
 from stratckpt.findings import Fault, Problem
@@ -14,46 +17,27 @@ from stratckpt.text import some
 from stratckpt.weights.index import WeightFile
 
 
-def checksum_problem(reader: Reader, file: WeightFile) -> Problem | None:
-    found = reader.checksum(file)
-    if found == file.index.checksum:
-        return None
-    return Problem(
-        f"its checksum is {file.index.checksum}, but its bytes sum to {found}: it is corrupt",
-        file.path,
-        actual=found,
-        expected=file.index.checksum,
-        hint="copy it again, or remove it if it has replicas; --no-verify reads it as it is",
-        fault=Fault.CHECKSUM,
-    )
-
-
-def checksummed(files: Iterable[WeightFile]) -> list[WeightFile]:
-    return [file for file in files if file.index.checksum is not None]
-
-
 def checksum_problems(
-    files: Iterable[WeightFile], workers: Workers, progress: Progress
+    files: Iterable[WeightFile],
+    workers: Workers,
+    progress: Progress,
+    known: Mapping[WeightFile, Sums] | None = None,
 ) -> list[Problem]:
     if not (files := checksummed(files)):
         return []
     progress.start("verifying checksums", sum(file.index.size for file in files))
 
     def check(reader: Reader, file: WeightFile) -> Problem | None:
-        problem = checksum_problem(reader, file)
+        problem = checksum_problem(reader, file, (known or {}).get(file, []))
         progress.advance(file.index.size)
         return problem
 
-    return workers.run(check, files)
-
-
-def require_checksums(files: Iterable[WeightFile], workers: Workers, progress: Progress) -> None:
-    for problem in checksum_problems(files, workers, progress):
-        raise problem.error()
+    return workers.near(files[0].path).run(check, files)
 
 
 def require_consistent(
     checkpoint: Checkpoint,
+    tensors: Collection[Tensor],
     reading: Reading,
     workers: Workers,
     progress: Progress,
@@ -61,24 +45,25 @@ def require_consistent(
     glance: bool = False,
     files: Collection[WeightFile] | None = None,
 ) -> None:
-    """Raise if the bytes contradict the strategy."""
+    """Raise if the bytes of these tensors contradict the strategy. See `CopyCheck` for the rest."""
     every_byte = reading.replicas == "full" and not glance
-    inspection = Inspection(checkpoint, workers, every_byte, glance, files)
     trusting = reading.replicas == "first"
     # Without a layout nothing says that copies are replicas, so those are compared regardless.
-    compared = [t for t in checkpoint.tensors.values() if not trusting or not t.has_layout]
+    compared = [tensor for tensor in tensors if not trusting or not tensor.has_layout]
+    unlisted = UnlistedSlices(checkpoint)
     tolerated: list[Problem] = []
     fatal: list[Problem] = []
-    for problem in inspection.copies(compared, progress):
+    check = CopyCheck(checkpoint, workers, every_byte, glance, files)
+    for problem in check.problems(compared, progress):
         tensor = checkpoint.tensors.get(problem.item)
-        excused = trusting and tensor and not inspection.cut_sibling(tensor)
+        excused = trusting and tensor and not unlisted.cut_sibling(tensor)
         (tolerated if excused or problem.fault is Fault.PER_RANK_STATE else fatal).append(problem)
     if fatal:
         error = fatal[0].error()
         if len(fatal) > 1:
             error.message += f" (also {some([problem.item for problem in fatal[1:]], 1)})"
         raise error
-    if repeated := inspection.repeated_shards():
+    if repeated := repeated_shards(tensors, workers.near(checkpoint.path), glance=glance):
         raise repeated.error()
     if tolerated:
         items = some([problem.item for problem in tolerated])

@@ -1,10 +1,27 @@
 """Whether the files at hand hold every shard."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from stratckpt.checkpoint.model import Checkpoint, Placement
+from stratckpt.core import names
 from stratckpt.findings import Fault, Problem
 from stratckpt.text import numbered, some
+
+
+def with_coverage(checkpoint: Checkpoint, *, optimizer: bool) -> Checkpoint:
+    """Leave out the optimizer's state if it is not wanted, and see whether the rest is there."""
+    if not optimizer:
+        known = checkpoint.names | {problem.item for problem in checkpoint.problems}
+        state = {name for name in known if names.is_optimizer_state(name, known)}
+        checkpoint = replace(
+            checkpoint,
+            tensors={n: tensor for n, tensor in checkpoint.tensors.items() if n not in state},
+            unseen={n: ranks for n, ranks in checkpoint.unseen.items() if n not in state},
+            problems=[problem for problem in checkpoint.problems if problem.item not in state],
+        )
+    problem = coverage_problem(checkpoint)
+    return replace(checkpoint, problems=[*checkpoint.problems, problem]) if problem else checkpoint
 
 
 def coverage_problem(checkpoint: Checkpoint) -> Problem | None:

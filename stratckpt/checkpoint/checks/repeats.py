@@ -1,0 +1,88 @@
+"""Shards must differ. Equal ones show that a tensor was cut less often than its layout says."""
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+
+from stratckpt.checkpoint.assembly import WRONG_STRATEGY
+from stratckpt.checkpoint.checks.samples import is_constant, read_window, windows
+from stratckpt.checkpoint.model import Copy, Placement, Tensor
+from stratckpt.checkpoint.reader import Reader
+from stratckpt.checkpoint.workers import Workers
+from stratckpt.core import names
+from stratckpt.findings import Fault, Problem
+from stratckpt.text import counted
+from stratckpt.weights import crc
+
+
+def repeated_shards(
+    tensors: Iterable[Tensor], workers: Workers, *, glance: bool = False
+) -> Problem | None:
+    """Tensors whose shape a file states need no such check. A `glance` reads only samples."""
+
+    def has_twin(reader: Reader, tensor: Tensor) -> tuple[Tensor, bool] | None:
+        """Whether a sample of the first shard recurs in another. None for a constant shard."""
+        first, *others = _likely_twins(tensor.placements[0])
+        if is_constant(reader, tensor, first, every_byte=not glance):
+            return None
+        places = windows(reader, tensor, first, every_byte=False)
+        sample = {place: read_window(reader, tensor, first, place) for place in places}
+        return tensor, any(
+            all(read_window(reader, tensor, copy, at) == data for at, data in sample.items())
+            for copy in others
+        )
+
+    def digest(reader: Reader, tensor: Tensor, copy: Copy) -> int:
+        total = 0
+        for place in windows(reader, tensor, copy, every_byte=not glance):
+            total = crc.crc32(read_window(reader, tensor, copy, place), total)
+        return total
+
+    verdicts = workers.run(has_twin, filter(_is_unproven, tensors))
+    cleared = {tensor.placements[0].layout for tensor, twinned in verdicts if not twinned}
+    suspects = [tensor for tensor, twinned in verdicts if twinned]
+    with workers.reader() as reader:
+        for tensor in suspects:
+            stored = [copies[0] for copies in tensor.placements[0].copies if copies]
+            counts = Counter(digest(reader, tensor, copy) for copy in stored)
+            layout = tensor.placements[0].layout
+            # Some equal shards can be chance, unless every tensor with this layout has them.
+            if len(counts) == 1 or (min(counts.values()) > 1 and layout not in cleared):
+                return _repeated(tensor, stored, len(counts), len(suspects))
+    return None
+
+
+def _is_unproven(tensor: Tensor) -> bool:
+    return bool(
+        not tensor.shape_is_stated
+        and tensor.nbytes
+        and _likely_twins(tensor.placements[0])
+        and not tensor.placements[0].layout.row_blocks
+        and not names.is_per_rank(tensor.name)
+    )
+
+
+@lru_cache(maxsize=256)
+def _likely_twins(placement: Placement) -> tuple[Copy, ...]:
+    """The first stored shard, and those that a coarser cut would make its replicas."""
+    layout = placement.layout
+    devices = layout.mesh.devices
+    strides = (rank for rank in range(devices) if rank == 0 or devices % rank == 0)
+    stored = [shard for shard, copies in enumerate(placement.copies) if copies]
+    shards = dict.fromkeys([*(layout.shard_of_rank[rank] for rank in strides), *stored[:2]])
+    found = tuple(placement.copies[shard][0] for shard in shards if placement.copies[shard])
+    return found if len(found) > 1 else ()
+
+
+def _repeated(tensor: Tensor, stored: list[Copy], distinct: int, suspects: int) -> Problem:
+    others = f", as in {counted(suspects - 1, 'more tensor')}" if suspects > 1 else ""
+    proof = "if they are truly equal, a JSON strategy's shapes will prove it"
+    if distinct == 1:
+        message = f"its {len(stored)} shards should differ but are all equal{others}: saved whole"
+        hint = f"--whole reads tensors that integrated_save left unsliced; {proof}"
+    else:
+        message = f"its {len(stored)} shards should differ but only {distinct} do{others}"
+        hint = f"{WRONG_STRATEGY}; {proof}"
+    return Problem(
+        message, stored[0].file.path, tensor.name, distinct, len(stored), hint, Fault.SAVED_WHOLE
+    )

@@ -1,0 +1,43 @@
+"""Looking at a stored shard: a few windows of it, or every byte."""
+
+from math import prod
+
+from stratckpt.checkpoint.model import Copy, Tensor
+from stratckpt.checkpoint.reader import Reader
+from stratckpt.storage.store import Extent
+
+SAMPLE_BYTES = 16 << 10
+_WINDOWS = 4
+
+
+def windows(reader: Reader, tensor: Tensor, copy: Copy, *, every_byte: bool) -> list[Extent]:
+    """Where to look in a stored shard. A sample includes both ends."""
+    size = tensor.dtype.size
+    nbytes = prod(copy.file.index.tensors[tensor.name].shape) * size
+    if every_byte or nbytes <= SAMPLE_BYTES:
+        step = reader.band_bytes
+        return [Extent(start, min(step, nbytes - start)) for start in range(0, nbytes, step)]
+    length = min(SAMPLE_BYTES // _WINDOWS, reader.band_bytes)
+    last = (nbytes - length) // size
+    count = 2 if copy.file.path.store.is_remote else _WINDOWS  # Each window is a request.
+    return [Extent(last * i // (count - 1) * size, length) for i in range(count)]
+
+
+def read_window(reader: Reader, tensor: Tensor, copy: Copy, window: Extent) -> bytes:
+    into = reader.band.view(window.length)
+    return bytes(reader.files.read(copy.file, tensor.name, window.offset, into))
+
+
+def is_constant(reader: Reader, tensor: Tensor, copy: Copy, *, every_byte: bool) -> bool:
+    size = tensor.dtype.size
+    element = read_window(reader, tensor, copy, Extent(0, size * bool(tensor.nbytes)))
+
+    def repeats_in(places: list[Extent]) -> bool:
+        return all(
+            read_window(reader, tensor, copy, window) == element * (window.length // size)
+            for window in places
+        )
+
+    if not repeats_in(windows(reader, tensor, copy, every_byte=False)):
+        return False  # The sample nearly always settles it.
+    return not every_byte or repeats_in(windows(reader, tensor, copy, every_byte=True))

@@ -1,0 +1,59 @@
+"""Looking through folders, and through many files at once."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import copy_context
+from typing import TypeVar
+
+from stratckpt.core.names import natural_order
+from stratckpt.storage.location import Location
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+REQUESTS_AT_ONCE = 16
+
+
+def files_in(folder: Location, suffixes: Iterable[str] | None = None) -> list[Location]:
+    """In natural order, without hidden files such as macOS's `._` twins."""
+    found = (path for path in folder.files() if suffixes is None or path.suffix in suffixes)
+    return _in_order(found)
+
+
+def folders_in(folder: Location) -> list[Location]:
+    """In natural order, without hidden ones."""
+    return _in_order(folder.folders())
+
+
+def files_under(folder: Location, above: frozenset[Location] = frozenset()) -> Iterator[Location]:
+    """At any depth. Links are followed, since rank folders are often links, but not in a circle."""
+    if (real := folder.resolve()) not in above:
+        yield from files_in(folder)
+        for child in folders_in(folder):
+            yield from files_under(child, above | {real})
+
+
+def remove_tree(folder: Location) -> None:
+    """For folders that stratckpt made, which hold no links."""
+    for child in folder.folders():
+        remove_tree(child)
+    each(Location.remove, folder.files(), folder)
+    folder.remove()
+
+
+def each(work: Callable[[Item], Result], items: Sequence[Item], near: Location) -> list[Result]:
+    """`map`, with many requests under way at once where `near` is in a remote store."""
+    if not near.store.is_remote or len(items) < 2:
+        return list(map(work, items))
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(REQUESTS_AT_ONCE)
+    try:
+        futures = [pool.submit(copy_context().run, work, item) for item in items]
+        return [future.result() for future in futures]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _in_order(paths: Iterable[Location]) -> list[Location]:
+    shown = (path for path in paths if not path.name.startswith("."))
+    return sorted(shown, key=lambda path: (natural_order(path.name), path.name))

@@ -1,0 +1,70 @@
+"""Strategy and group files, between JSON and protobuf."""
+
+import warnings
+from dataclasses import dataclass
+
+from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.outline import Outline
+from stratckpt.checkpoint.shapes import with_shapes
+from stratckpt.errors import StratckptError, warn
+from stratckpt.options import Reading
+from stratckpt.planning.plan import Plan
+from stratckpt.results import Written
+from stratckpt.storage.documents import read_document
+from stratckpt.storage.location import Location
+from stratckpt.strategy.encoding import Encoding, encode, encoding_for
+from stratckpt.strategy.files import GroupFile, StrategyFile
+from stratckpt.strategy.loading import StrategyReader, strategy_paths
+from stratckpt.text import counted
+from stratckpt.weights.kinds import HEAD_BYTES, Kind, kind_of
+from stratckpt.workflows.convert.naming import renamed
+from stratckpt.writing.folder import OutputFolder
+from stratckpt.writing.safety import save_document
+from stratckpt.writing.sequence import Execution, write
+
+
+@dataclass(frozen=True)
+class Encoder:
+    shapes: Outline | None
+    pretty: bool
+    force: bool
+
+    def convert_file(self, source: Location, output: Location, asked: str | None) -> Written:
+        data = read_document(source)
+        other: Encoding = "protobuf" if kind_of(data[:HEAD_BYTES], source) is Kind.JSON else "json"
+        encoding = encoding_for(output, asked, other)
+        file = StrategyReader().decode(data, source)
+        encoded = self._encode(file, encoding)
+        save_document(output, encoded, force=self.force)
+        summary = (
+            counted(len(file.groups), "group") if isinstance(file, GroupFile) else file.summary
+        )
+        return Written((output.public,), len(encoded), summary)
+
+    def convert_folder(self, source: Location, output: Location, encoding: Encoding) -> Written:
+        names = renamed(strategy_paths(source), ".json" if encoding == "json" else ".ckpt", None)
+        if not names:
+            raise StratckptError("no strategy files in this folder", where=source)
+        reader = StrategyReader()
+        reader.fetch(list(names))
+        with warnings.catch_warnings(record=True) as caught:  # Ranks repeat each other's losses.
+            warnings.simplefilter("always")
+            encoded = {name: self._encode(reader.read(at), encoding) for at, name in names.items()}
+        for message in dict.fromkeys(str(warning.message) for warning in caught):
+            warn(message)
+        nothing, plan, reading = (
+            Checkpoint(source, "strategies", {}, {}),
+            Plan((), encoded),
+            Reading(),
+        )
+        folder = OutputFolder(
+            output, nothing, plan, (), about={}, reading=reading, force=self.force
+        )
+        write(nothing, plan, (), folder, reading, Execution())
+        paths = tuple((output / name).public for name in encoded)
+        return Written(paths, sum(map(len, encoded.values())), counted(len(paths), "strategy file"))
+
+    def _encode(self, file: StrategyFile | GroupFile, encoding: Encoding) -> bytes:
+        if self.shapes and isinstance(file, StrategyFile):
+            file = with_shapes(file, self.shapes)
+        return encode(file, encoding, pretty=self.pretty)

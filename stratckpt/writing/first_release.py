@@ -1,0 +1,107 @@
+"""Carrying on with an output that version 1 left unfinished.
+
+Its job.json has one fingerprint in place of an identity, and its receipts have no checksums.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from stratckpt.checkpoint.checks.checksums import crc_of_range
+from stratckpt.checkpoint.counters import read_counter
+from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.workers import Workers
+from stratckpt.core.limits import MAX_DOCUMENT_BYTES
+from stratckpt.options import Reading
+from stratckpt.planning.plan import OutputFile, Plan
+from stratckpt.storage.location import Location
+from stratckpt.storage.store import Extent
+from stratckpt.weights.files import WeightIndexer
+from stratckpt.writing.identity import digest, read_sample
+from stratckpt.writing.journal import Journal, Receipt
+from stratckpt.writing.record import FileSums, read_notes
+
+_COUNTERS = ("epoch_num", "step_num", "global_step", "loss_scale", "global_batch_size")
+_INDEXES = ("metadata.json", "common.json", "param_name_map.json")
+
+
+class FirstRelease:
+    def __init__(self, journal: Journal, source: Checkpoint, plan: Plan, reading: Reading) -> None:
+        self._journal = journal
+        self._root = journal.folder.parent
+        self._source = source
+        self._plan = plan
+        self._reading = reading
+
+    @property
+    def _job(self) -> Mapping[str, Any]:
+        found = read_notes(self._journal.job_path)
+        return found if isinstance(found, dict) and "fingerprint" in found else {}
+
+    @property
+    def is_present(self) -> bool:
+        return bool(self._job)
+
+    def is_same_command(self) -> bool:
+        """Version 1 may have spelt an index otherwise, so the one that it wrote is tried too."""
+        planned = {
+            name: data
+            for name, data in self._plan.opening.items()
+            if name.endswith((*_INDEXES, ".ckpt"))
+        }
+        written = {
+            name: (self._root / name).read(MAX_DOCUMENT_BYTES)
+            for name in planned
+            if name.endswith(_INDEXES) and (self._root / name).is_file()
+        }
+        fingerprints = (self._fingerprint(opening) for opening in (planned, planned | written))
+        return self._job["fingerprint"] in fingerprints
+
+    def receipts(self) -> dict[int, Receipt]:
+        """For the ranks whose files are in place, unchanged, and what today's plan would write."""
+        opening = self._plan.opening.items()
+        if self._job.get("replacing") != "nothing" or not all(
+            (self._root / name).is_file() and (self._root / name).read(len(data)) == data
+            for name, data in opening
+            if name.endswith(_INDEXES)
+        ):
+            return {}
+        files = sorted(self._source.files, key=lambda file: file.path)
+        times = [(f.path.name, f.index.size, int(f.status.version)) for f in files]
+        found = {}
+        for task in self._plan.tasks:
+            old = read_notes(self._journal.receipts_folder / str(task.rank))
+            paths = [self._root / file.name for file in task.files]
+            if not isinstance(old, dict) or not all(path.is_file() for path in paths):
+                continue
+            stamps = [[status.size, int(status.version)] for status in map(Location.status, paths)]
+            is_from_here = old.get("view") == self._journal.view
+            if old.get("files") != stamps or (is_from_here and old.get("source") != digest(times)):
+                continue
+            if sums := _sums(task.files, paths):
+                tickets = [{"stamp": f"{size} {time}"} for size, time in stamps]
+                found[task.rank] = Receipt("", False, tickets, sums, "", "")
+        return found
+
+    def _fingerprint(self, opening: Mapping[str, bytes | None]) -> str:
+        source, reading = self._source, self._reading
+        layouts = [
+            (stage.number, name, spec.flattened().dev_matrix, spec.flat_map, spec.shard_size)
+            for stage, name, spec in (source.strategy.entries() if source.strategy else ())
+        ]
+        counters = [read_counter(source, name) for name in _COUNTERS]
+        first = reading.replicas == "first"
+        options = reading.optimizer, reading.whole, sorted(reading.fused), first
+        identity = source.step, source.restart, counters, source.has_checksums, sorted(layouts)
+        digests = {name: digest(repr(data).encode()) for name, data in opening.items()}
+        return digest([identity, options, self._plan.weight_names, digests])
+
+
+def _sums(planned: Sequence[OutputFile], paths: Sequence[Location]) -> list[FileSums] | None:
+    """None if a file holds other tensors than are planned today."""
+    files = WeightIndexer().all(paths)
+    for wanted, file in zip(planned, files, strict=True):
+        if file.index.tensors != wanted.contents.blueprint(wanted.local_rank).index.tensors:
+            return None
+    with Workers().reader() as reader:
+        crcs = [crc_of_range(reader, file, Extent(0, file.index.size)) for file in files]
+    return [FileSums(f.index.size, n, read_sample(f)) for f, n in zip(files, crcs, strict=True)]

@@ -1,0 +1,108 @@
+"""Reading a folder that stratckpt wrote: whether it is finished, and still as it was written."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from stratckpt.checkpoint.checks.checksums import crc_of_range
+from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.reader import Reader
+from stratckpt.checkpoint.workers import Workers
+from stratckpt.findings import Fault, Problem
+from stratckpt.progress import Progress
+from stratckpt.storage.listing import each
+from stratckpt.storage.location import Location
+from stratckpt.storage.store import Extent
+from stratckpt.text import counted, some
+from stratckpt.weights.index import WeightFile
+from stratckpt.writing.identity import read_sample
+from stratckpt.writing.journal import STATE_FOLDER, read_manifest
+from stratckpt.writing.record import RECORD_FOLDER, FileSums, Record, conflict_among, read_parts
+
+_DEEPEST_FOLDER = 2  # checkpoint/iteration_N
+_COPY_AGAIN = "copy it again; --no-verify reads a file that was changed on purpose"
+
+
+def unwritten_files(root: Location) -> list[str]:
+    """What the output at `root` lacks. Nodes' own folders, copied together, lack nothing."""
+    if not (names := read_manifest(root / STATE_FOLDER)):
+        return []
+    found = each(lambda name: (root / name).exists(), names, root)
+    absent = [name for name, exists in zip(names, found, strict=True) if not exists]
+    parts = list(read_parts(root / RECORD_FOLDER).values()) if absent else []
+    if parts and (record := Record.joined(parts)).files.keys() >= {*names} - {*record.documents}:
+        return []  # It was whole once, and training has removed that step since.
+    return absent
+
+
+def unfinished_problem(folder: Location) -> Problem | None:
+    """For an output that is being written, or a folder in one."""
+    real = folder.resolve()
+    for root in _roots(real):
+        if absent := [name for name in unwritten_files(root) if real in (root / name).parents]:
+            return Problem(
+                f"this is the output of an unfinished reshard or convert, which lacks "
+                f"{counted(len(absent), 'file')}: {some(absent, 1)}",
+                real,
+                hint="run that command again, and it will carry on",
+                fault=Fault.UNFINISHED,
+            )
+    return None
+
+
+def with_record(checkpoint: Checkpoint, *, verify: bool) -> Checkpoint:
+    """With what its record knows, and how it differs from that. Later saves have no record."""
+    parts, listed = _listed(checkpoint)
+    if not listed:
+        return checkpoint
+    problems = list(_differences(checkpoint, listed)) if verify else []
+    if conflict := conflict_among(parts):
+        message = f"its files were written by several commands, with {conflict}"
+        hint = "write it again, giving every node the same source and options"
+        problems = [Problem(message, checkpoint.path, hint=hint, fault=Fault.MIXED_OUTPUT)]
+    known = parts[0].about.get("known", {})
+    return replace(checkpoint, problems=[*checkpoint.problems, *problems], recorded=known)
+
+
+def recorded_checksum_problems(
+    checkpoint: Checkpoint, workers: Workers, progress: Progress
+) -> list[Problem]:
+    """Reads all of each file that the record lists."""
+    _, listed = _listed(checkpoint)
+    if listed:
+        progress.start("checking against the record", sum(file.index.size for file in listed))
+
+    def check(reader: Reader, file: WeightFile) -> Problem | None:
+        found = crc_of_range(reader, file, Extent(0, file.index.size))
+        progress.advance(file.index.size)
+        return None if found == listed[file].crc32 else _changed(file)
+
+    return workers.near(checkpoint.path).run(check, listed)
+
+
+def _roots(folder: Location) -> list[Location]:
+    return [folder, *folder.parents[:_DEEPEST_FOLDER]]
+
+
+def _listed(checkpoint: Checkpoint) -> tuple[list[Record], dict[WeightFile, FileSums]]:
+    """The parts of the nearest record, and those of the checkpoint's files that it lists."""
+    first = next(iter(checkpoint.files), None)
+    for root in _roots(first.path.absolute().parent) if first else ():
+        if parts := list(read_parts(root / RECORD_FOLDER).values()):
+            files = {root / name: sums for name, sums in Record.joined(parts).files.items()}
+            found = {file: files.get(file.path.absolute()) for file in checkpoint.files}
+            return parts, {file: sums for file, sums in found.items() if sums}
+    return [], {}
+
+
+def _differences(
+    checkpoint: Checkpoint, listed: Mapping[WeightFile, FileSums]
+) -> Iterator[Problem]:
+    samples = each(read_sample, list(listed), checkpoint.path)
+    for (file, sums), sample in zip(listed.items(), samples, strict=True):
+        if (file.index.size, sample) != (sums.size, sums.sample):
+            yield _changed(file)
+
+
+def _changed(file: WeightFile) -> Problem:
+    message = "it is not the file that the folder's record lists: it was changed or replaced"
+    return Problem(message, file.path, hint=_COPY_AGAIN, fault=Fault.UNLIKE_RECORD)
