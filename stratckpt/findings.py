@@ -46,6 +46,8 @@ class Problem:
     expected: object = None
     hint: str = ""
     fault: Fault | None = None
+    line: int | None = None
+    """Counted from 1, in a text file such as a job's YAML."""
 
     @property
     def text(self) -> str:
@@ -107,3 +109,4 @@ class Finding:
     actual: object
     expected: object
     hint: str
+    line: int | None = None

@@ -22,10 +22,17 @@ class Rule:
     explanation: str
 
     def finding(self, problem: Problem) -> Finding:
-        place = str(problem.file), problem.item
-        values = problem.actual, problem.expected
         return Finding(
-            self.code, self.name, self.severity, *place, problem.message, *values, problem.hint
+            self.code,
+            self.name,
+            self.severity,
+            str(problem.file),
+            problem.item,
+            problem.message,
+            problem.actual,
+            problem.expected,
+            problem.hint,
+            problem.line,
         )
 
 
