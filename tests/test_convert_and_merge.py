@@ -9,16 +9,23 @@ import safetensors.numpy
 from stratckpt.strategy.descriptors import message_class
 from stratckpt.weights import ckpt
 from tests import naive
-from tests.support import PROGRAM, RUNS, SHARED, cli, copy_of, fails, report
+from tests.support import (
+    PROGRAM,
+    PUBLIC,
+    PUBLIC_STRATEGIES,
+    RUNS,
+    STRATEGY,
+    cli,
+    copy_of,
+    fails,
+    report,
+)
 
-STRATEGY = message_class("mindspore.straspb.ParallelStrategyMap")
 COMPILED = [
     (path, run)
     for run in [*RUNS.values(), *sorted(RUNS["llama"].glob("dp*"))]
     for path in sorted(run.glob("strategy_json/*.json"))
 ]
-PUBLIC = sorted((SHARED / "public").rglob("*.ckpt"))
-PUBLIC_STRATEGIES = [path for path in PUBLIC if "strategy" in path.name]
 PIPELINES = [run for run in RUNS.values() if (run / "merged_strategy.ckpt").exists()]
 
 

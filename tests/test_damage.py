@@ -14,8 +14,7 @@ import stratckpt
 from stratckpt import Degrees, StratckptError
 from tests import naive
 from tests.naive import Cut, counting
-from tests.support import RUNS, cli, fails
-from tests.test_rules import MANUAL, layout, sharded, strategy
+from tests.support import MANUAL, RUNS, cli, fails, layout, sharded, strategy
 
 pytestmark = pytest.mark.filterwarnings("ignore::stratckpt.StratckptWarning")
 

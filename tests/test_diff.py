@@ -8,8 +8,19 @@ import pytest
 import stratckpt
 from tests import naive
 from tests.naive import Cut, counting
-from tests.support import PROGRAM, RUNS, SHARED, cli, copy_of, fails, needs_shared, report
-from tests.test_rules import MANUAL, layout, strategy
+from tests.support import (
+    MANUAL,
+    PROGRAM,
+    RUNS,
+    SHARED,
+    cli,
+    copy_of,
+    fails,
+    layout,
+    needs_shared,
+    report,
+    strategy,
+)
 
 SAVED = [path for name, path in RUNS.items() if name.startswith("dp")]
 

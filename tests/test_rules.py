@@ -7,48 +7,25 @@ import numpy as np
 import pytest
 
 import stratckpt
-from stratckpt.strategy.descriptors import message_class
 from stratckpt.workflows.validate.catalogue import rules_matching
 from tests import naive
 from tests.naive import Cut, counting
-from tests.support import RUNS, copy_of
+from tests.support import MANUAL, RUNS, STRATEGY, copy_of, layout, sharded, strategy
 
 CASES = {}
 """By code: a function of (folder, is_bad) that returns a path, or a path and options."""
 
 ROWS, COPIES = Cut((2,), (0, -1)), Cut((2,), (-1, -1))
-MANUAL = {"param_split_shape": [3, 5, 4, 8], "indices_offset": [0, 3, 8, 12]}
-STRATEGY = message_class("mindspore.straspb.ParallelStrategyMap")
 
 
 def case(code):
     return lambda build: CASES.setdefault(code, build)
 
 
-def layout(**changes):
-    entry = {"dev_matrix": [2, 4], "tensor_map": [0, -1], "tensor_shape": [16, 8], "field": 0}
-    return {key: value for key, value in (entry | changes).items() if value is not None}
-
-
-def strategy(folder, layouts, operators=(), name="s.json"):
-    items = {op: {"parallel_strategy": cuts, "stage": stage} for op, cuts, stage in operators}
-    document = {
-        "current_stage": 2,
-        "parallel_layout_item": layouts,
-        "parallel_strategy_item": items,
-    }
-    (folder / name).write_text(json.dumps(document))
-    return folder / name
-
-
 def entry_case(code, bad, near):
     CASES[code] = lambda folder, is_bad: strategy(
         folder, {"w": layout(**(bad if is_bad else near))}
     )
-
-
-def sharded(size, step=4, **changes):
-    return {"opt_weight_shard_size": size, "opt_weight_shard_step": step, **changes}
 
 
 entry_case("SCH001", {"tensor_map": ["0", -1]}, {})

@@ -5,9 +5,18 @@ import pytest
 import stratckpt
 from stratckpt.core.box import Box
 from tests import naive
-from tests.support import ROOT, RUNS, SHARED, assert_golden, cli, fails, report
-from tests.test_rules import layout, strategy
-from tests.test_validate import HOSTILE
+from tests.support import (
+    HOSTILE,
+    PUBLIC_STRATEGIES,
+    ROOT,
+    RUNS,
+    assert_golden,
+    cli,
+    fails,
+    layout,
+    report,
+    strategy,
+)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +53,7 @@ def test_a_rank_holds_what_mindspore_saved_for_it(name):
             assert whole[one.name].array[index].tobytes() == held[one.name].data
 
 
-@pytest.mark.parametrize("path", sorted(SHARED.glob("public/**/*strategy*.ckpt")))
+@pytest.mark.parametrize("path", PUBLIC_STRATEGIES)
 def test_a_large_models_summary_is_one_screen(path):
     assert len(cli("show", path).out.splitlines()) <= 32
 

@@ -6,11 +6,21 @@ import pytest
 
 import stratckpt
 from tests import naive
-from tests.support import ROOT, RUNS, SHARED, assert_golden, cli, copy_of, fails, report
-from tests.test_rules import layout, strategy
+from tests.support import (
+    HOSTILE,
+    PUBLIC_STRATEGIES,
+    ROOT,
+    RUNS,
+    assert_golden,
+    cli,
+    copy_of,
+    fails,
+    layout,
+    report,
+    strategy,
+)
 
 HEALTHY = [path for name, path in RUNS.items() if "frozen" not in name]
-HOSTILE = "[bold]w\x1b[2J\n::error::<&>%"
 
 
 @pytest.fixture
@@ -32,7 +42,7 @@ def test_healthy_runs_and_each_of_their_files_raise_no_alarm(run):
             assert not stratckpt.validate(path).findings, path
 
 
-@pytest.mark.parametrize("path", sorted(SHARED.glob("public/**/*strategy*.ckpt")))
+@pytest.mark.parametrize("path", PUBLIC_STRATEGIES)
 def test_public_strategies_raise_no_alarm(path):
     cli("validate", path, "--strict")
 
