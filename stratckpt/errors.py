@@ -111,6 +111,16 @@ def warn(message: str) -> None:
     warnings.warn(_for_caller(message), StratckptWarning, stacklevel=2)
 
 
+def require_file_name(output: object) -> None:
+    """Refuse `dir/` where one file is written. Call it first: a parsed path has lost its slash."""
+    if isinstance(output, str) and output.rpartition("/")[2] in ("", ".", ".."):
+        raise StratckptError(
+            "the output is one file, but this names a folder",
+            where=output,
+            hint="add a file name",
+        )
+
+
 @contextmanager
 def concerning(path: object) -> Iterator[None]:
     """Name `path` in a system error, which otherwise has a descriptor or a temporary name."""

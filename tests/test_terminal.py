@@ -3,8 +3,11 @@
 import os
 import pty
 import re
+import shlex
 import subprocess
+import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -40,13 +43,67 @@ def test_no_color_turns_colour_off():
     assert not COLOUR.search(on_a_terminal(*command, NO_COLOR="1"))
 
 
-@pytest.mark.parametrize("args", [["show", RUN], ["rules"], ["rules", "--format", "json"]])
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["show", RUN],
+        ["show", RUN, "--param", "*"],  # Drawn by rich.
+        ["validate", RUN, "--devices", "4"],  # It would exit 1.
+        ["rules"],
+        ["rules", "--format", "json"],
+        ["--help"],
+        ["--version"],
+    ],
+)
 def test_a_closed_pipe_ends_quietly(args):
     reading, writing = os.pipe()
     os.close(reading)
     result = subprocess.run([*PROGRAM, *args], stdout=writing, stderr=subprocess.PIPE)
     os.close(writing)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_an_error_into_a_closed_pipe_ends_quietly_too():
+    reading, writing = os.pipe()
+    os.close(reading)
+    assert subprocess.call([*PROGRAM, "show", "absent"], stdout=writing, stderr=writing) == 141
+    os.close(writing)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_report_that_cannot_be_written_is_a_failure():
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run([*PROGRAM, "show", RUN], stdout=full, stderr=subprocess.PIPE)
+    assert result.returncode == 2
+    assert result.stderr.startswith(b"error: No space left")
+
+
+def test_completion_can_be_installed(tmp_path):
+    environment = {**os.environ, "HOME": str(tmp_path)}
+    # typer finds the shell among the parent processes, so bash must outlive the command.
+    script = f"{shlex.join(PROGRAM)} --install-completion; exit $?"
+    subprocess.run(["bash", "-c", script], env=environment, check=True)
+    assert "complete_bash" in (tmp_path / ".bash_completions/stratckpt.sh").read_text()
+
+
+@pytest.mark.parametrize(
+    ("args", "also_unloaded"),
+    [
+        (["--help"], {"google.protobuf", "stratckpt.api", "rich"}),
+        (["reshard", "--help"], {"google.protobuf", "stratckpt.cli.show", "rich"}),
+        (["rules"], {"rich"}),
+        (["show", RUN, "--step", "120", "--format", "text"], {"stratckpt.operators"}),
+        (["validate", RUN / "strategy", "--devices", "8"], {"rich"}),
+        (["diff", RUN, RUN], set()),
+    ],
+)
+def test_small_commands_load_no_library_that_they_can_do_without(args, also_unloaded):
+    command = [sys.executable, "-v", *PROGRAM[1:], *args]
+    result = subprocess.run(command, capture_output=True, text=True, env=PLAIN, check=True)
+    loaded = set(re.findall(r"^import '([\w.]+)'", result.stderr, re.MULTILINE))
+    slow = {"pydantic", "rich.console", "jsonschema", "numpy", "ruamel.yaml", "botocore", "dask"}
+    assert "typer" in loaded
+    assert not loaded & (slow | also_unloaded)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import typer
 
 from stratckpt.cli import options
 from stratckpt.cli.options import Format, Resources, option, with_groups
+from stratckpt.errors import require_file_name
 
 
 class Encoding(str, Enum):
@@ -17,20 +18,32 @@ class Encoding(str, Enum):
 
 
 Output = Annotated[
-    str, typer.Option("--output", "-o", help="Its suffix picks the encoding. - is a pipe.")
+    str,
+    typer.Option(
+        "--output",
+        "-o",
+        help="Where to write, or - for standard output. A file's suffix picks its encoding.",
+        metavar="PATH",
+    ),
 ]
-As = Annotated[Encoding | None, option("--as", "The encoding, for a folder or a pipe.")]
+As = Annotated[Encoding | None, option("--as", "The encoding, where no suffix gives it.")]
 
 
 @with_groups(resources=options.resource_options)
 def convert(
-    source: Annotated[str, typer.Argument(metavar="IN", help="A file, a folder, or - for a pipe.")],
+    source: Annotated[
+        str, typer.Argument(metavar="IN", help="A file, a folder, or - for standard input.")
+    ],
     output: Output,
     resources: Resources,
     form: As = None,
     shapes_from: Annotated[
         str | None,
-        option("--shapes-from", "Where JSON's tensor shapes come from.", metavar="RUN|STRATEGY"),
+        option(
+            "--shapes-from",
+            "Add the tensor shapes that a strategy lacks, from here.",
+            metavar="RUN|STRATEGY",
+        ),
     ] = None,
     pretty: options.Pretty = False,
     no_verify: options.NoVerify = False,
@@ -44,7 +57,10 @@ def convert(
     from stratckpt import api
     from stratckpt.report.progress import progress_bar
     from stratckpt.report.written import print_written
+    from stratckpt.storage.location import locate
 
+    if not locate(source).is_dir():
+        require_file_name(output)
     with progress_bar() as progress:
         written = api.convert(
             source,

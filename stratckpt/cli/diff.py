@@ -13,12 +13,21 @@ DIFFERENT = 1
 
 
 def side_options(
-    strategy_a: Annotated[str | None, option("--strategy-a", "A's strategy.", READING, "S")] = None,
-    strategy_b: Annotated[str | None, option("--strategy-b", "B's strategy.", READING, "S")] = None,
-    step_a: Annotated[str | None, option("--step-a", "A's step.", READING, "N")] = None,
-    step_b: Annotated[str | None, option("--step-b", "B's step.", READING, "N")] = None,
-    whole_a: Annotated[bool, option("--whole-a", "A was saved unsliced.", READING)] = False,
-    whole_b: Annotated[bool, option("--whole-b", "B was saved unsliced.", READING)] = False,
+    strategy_a: Annotated[
+        str | None,
+        option("--strategy-a", "A's strategy, if it is not in A's folder.", READING, "STRATEGY"),
+    ] = None,
+    strategy_b: Annotated[
+        str | None, option("--strategy-b", "The same for B.", READING, "STRATEGY")
+    ] = None,
+    step_a: Annotated[
+        str | None, option("--step-a", "The save of A to read, as 120 or 3_120.", READING, "STEP")
+    ] = None,
+    step_b: Annotated[str | None, option("--step-b", "The same for B.", READING, "STEP")] = None,
+    whole_a: Annotated[
+        bool, option("--whole-a", "A's files hold whole tensors, not shards.", READING)
+    ] = False,
+    whole_b: Annotated[bool, option("--whole-b", "The same for B.", READING)] = False,
     config: options.Config = None,
     no_optimizer: options.NoOptimizer = False,
     fused: options.Fused = None,
@@ -32,14 +41,21 @@ def side_options(
 
 @with_groups(sides=side_options, resources=options.resource_options)
 def diff(
-    a: Annotated[str, typer.Argument(metavar="A", help="The earlier strategy or run.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="The one to compare with it.")],
+    a: Annotated[str, typer.Argument(metavar="A", help="The earlier strategy, run or job.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The later one.")],
     sides: tuple[Reading, Reading],
     resources: Resources,
     param: options.Param = None,
-    values: Annotated[bool, option("--values", "Compare two runs' tensors.")] = False,
-    atol: Annotated[float, option("--atol", "Absolute tolerance.", metavar="X")] = 0,
-    rtol: Annotated[float, option("--rtol", "Tolerance relative to B.", metavar="X")] = 0,
+    values: Annotated[
+        bool,
+        option("--values", "Compare the values of two runs' tensors, instead of their layouts."),
+    ] = False,
+    atol: Annotated[
+        float, option("--atol", "With --values, the absolute tolerance.", metavar="X")
+    ] = 0,
+    rtol: Annotated[
+        float, option("--rtol", "With --values, the tolerance relative to B.", metavar="X")
+    ] = 0,
     devices: options.Devices = None,
     verbose: options.Verbose = False,
     output_format: options.FormatOption = Format.TEXT,

@@ -7,18 +7,24 @@ import typer
 from stratckpt.cli import options
 from stratckpt.cli.convert import As, Output
 from stratckpt.cli.options import Format, Resources, option, with_groups
+from stratckpt.errors import require_file_name
 from stratckpt.options import Reading
 
 
 @with_groups(reading=options.reading_options, resources=options.resource_options)
 def merge(
     sources: Annotated[
-        list[str], typer.Argument(metavar="STRATEGY...", help="Files, folders of them, or a run.")
+        list[str],
+        typer.Argument(
+            metavar="STRATEGY...", help="Strategy files or folders; with --weights, one run."
+        ),
     ],
     output: Output,
     reading: Reading,
     resources: Resources,
-    weights: Annotated[bool, option("--weights", "Merge a run's shards instead.")] = False,
+    weights: Annotated[
+        bool, option("--weights", "Merge a run's shards into whole tensors, instead of strategies.")
+    ] = False,
     form: As = None,
     pretty: options.Pretty = False,
     force: options.Force = False,
@@ -34,7 +40,8 @@ def merge(
     from stratckpt.report.progress import progress_bar
     from stratckpt.report.written import print_written
 
-    asked: Any = form and form.value  # Each function refuses the other's two.
+    require_file_name(output)
+    asked: Any = form and form.value  # Each function refuses the encodings that it cannot write.
     if not weights:
         if reading != Reading():
             raise typer.BadParameter("the options for reading a run go with --weights")

@@ -34,57 +34,109 @@ class Resources(TypedDict):
 
 
 def option(name: str, help: str, panel: str | None = None, metavar: str | None = None) -> Any:
-    return typer.Option(name, help=help, rich_help_panel=panel, metavar=metavar, show_default=False)
+    """`panel` is its heading on the help page. The page itself lists an enum's choices."""
+    return typer.Option(name, help=help, rich_help_panel=panel, metavar=metavar)
 
 
 FormatOption = Annotated[Format, typer.Option("--format", help="How to print the report.")]
 Force = Annotated[bool, option("--force", "Replace an existing output.")]
 Pretty = Annotated[bool, option("--pretty", "Indent JSON output.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Fold and leave out nothing.")]
-Param = Annotated[str | None, option("--param", "Only the tensors that match.", metavar="GLOB")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="List every item, without folding similar ones.")
+]
+Param = Annotated[
+    str | None, option("--param", "Only the tensors whose names match.", metavar="GLOB")
+]
 NoVerify = Annotated[bool, option("--no-verify", "Do not verify checksums.", READING)]
 NoOptimizer = Annotated[bool, option("--no-optimizer", "Leave out optimizer state.", READING)]
-Whole = Annotated[bool, option("--whole", "Tensors were saved unsliced.", READING)]
+Whole = Annotated[
+    bool, option("--whole", "Each file holds whole tensors, not shards (integrated_save).", READING)
+]
 AllowMissing = Annotated[
-    bool, option("--allow-missing", "Go on when the weights lack listed parameters.", READING)
+    bool,
+    option(
+        "--allow-missing", "Go on if the weights lack parameters that the strategy lists.", READING
+    ),
 ]
 StrategyOption = Annotated[
-    str | None, option("--strategy", "Its strategy, if not beside it.", READING, "STRATEGY")
+    str | None,
+    option(
+        "--strategy", "The run's strategy, if it is not in the run's folder.", READING, "STRATEGY"
+    ),
 ]
 StepOption = Annotated[
-    str | None, option("--step", "STEP or EPOCH_STEP. Default: the latest whole one.", READING, "N")
+    str | None,
+    option(
+        "--step",
+        "The save to read, as 120 or 3_120. Default: the latest complete one.",
+        READING,
+        "STEP",
+    ),
 ]
 Config = Annotated[
-    str | None, option("--config", "The YAML of the job that saved it.", READING, "JOB")
+    str | None, option("--config", "The YAML of the job that saved the source.", READING, "JOB")
 ]
 Devices = Annotated[
     int | None,
-    option("--devices", "For a pynative YAML, which does not state its dp.", metavar="N"),
+    option(
+        "--devices",
+        "The number of devices, for a pynative YAML, which does not state its dp.",
+        metavar="N",
+    ),
 ]
 Fused = Annotated[
     list[str] | None,
     option(
         "--fused",
-        "Rows are segments in this ratio, grouped per model-parallel rank. Repeatable.",
+        "These tensors' rows are segments in this ratio, such as q:k:v, and each "
+        "model-parallel rank holds a part of every segment. Repeatable.",
         READING,
         "GLOB=RATIO",
     ),
 ]
-OptShard = Annotated[str | None, option("--opt-shard", "Optimizer sharding.", TARGET, "full|off|N")]
+OptShard = Annotated[
+    str | None,
+    option(
+        "--opt-shard",
+        "Shard the optimizer over all replicas, not at all, or over N of them.",
+        TARGET,
+        "full|off|N",
+    ),
+]
 OptExclude = Annotated[
     list[str] | None,
-    option("--opt-exclude", "Never optimizer-sharded. Repeatable.", TARGET, "GLOB"),
+    option(
+        "--opt-exclude",
+        "Keep these parameters out of optimizer sharding. Repeatable.",
+        TARGET,
+        "GLOB",
+    ),
 ]
 OptThreshold = Annotated[
-    int | None, option("--opt-threshold", "parallel_optimizer_threshold.", TARGET, "KIB")
+    int | None,
+    option(
+        "--opt-threshold",
+        "Shard the optimizer only for parameters above this size (parallel_optimizer_threshold).",
+        TARGET,
+        "KIB",
+    ),
 ]
 Like = Annotated[
-    str | None, option("--like", "Shows the cuts that the source cannot.", TARGET, "STRATEGY")
+    str | None,
+    option(
+        "--like",
+        "Another strategy of this model, for a source saved with mp 1.",
+        TARGET,
+        "STRATEGY",
+    ),
 ]
 
 
 def with_groups(**builders: Callable[..., object]) -> Callable[[Command], Command]:
-    """Give a command each builder's options, and call it with what the builder makes of them."""
+    """Replace each named parameter of a command with the options of a builder function.
+
+    When the command runs, that parameter gets what the builder returns for those options.
+    """
     options = {name: inspect.signature(build).parameters for name, build in builders.items()}
 
     def decorate(command: Command) -> Command:
@@ -126,14 +178,23 @@ def reading_options(
     allow_missing: AllowMissing = False,
     replicas: Annotated[
         Replicas,
-        option("--replicas", "Compare copies by a sample (default), in full, or not.", READING),
+        option(
+            "--replicas",
+            "Check that replicas are equal by a sample or in full, or take the first unchecked.",
+            READING,
+        ),
     ] = Replicas.SAMPLE,
     no_verify: NoVerify = False,
     whole: Whole = False,
     fused: Fused = None,
     fused_fixed: Annotated[
         list[str] | None,
-        option("--fused-fixed", "Fused rows that stay in order. Repeatable.", READING, "GLOB"),
+        option(
+            "--fused-fixed",
+            "These fused tensors' rows have the same order for every mp. Repeatable.",
+            READING,
+            "GLOB",
+        ),
     ] = None,
 ) -> Reading:
     return Reading(
@@ -165,21 +226,21 @@ def optimizer_options(
 
 
 def resource_options(
-    jobs: Annotated[int | None, option("--jobs", "Threads.", RESOURCES, "N")] = None,
+    jobs: Annotated[int | None, option("--jobs", "The number of threads.", RESOURCES, "N")] = None,
     memory: Annotated[
-        str | None, option("--memory", "For buffers. Default: 64M.", RESOURCES, "SIZE")
+        str | None, option("--memory", "The memory for buffers. Default: 64M.", RESOURCES, "SIZE")
     ] = None,
 ) -> Resources:
     return Resources(jobs=jobs, memory=None if memory is None else parse_size(memory))
 
 
-def parse_size(text: str) -> int:
+def parse_size(text: str, flag: str = "--memory") -> int:
     """
     >>> parse_size("64M"), parse_size("1.5 KiB"), parse_size("2kB"), parse_size("4096")
     (67108864, 1536, 2000, 4096)
     """
     if not (parts := _SIZE.fullmatch(text.strip())):
-        raise typer.BadParameter(f"{text!r} is not a size, such as 256M", param_hint="--memory")
+        raise typer.BadParameter(f"{text!r} is not a size, such as 256M", param_hint=flag)
     number, prefix, binary, unit = parts.groups()
     base = 1000 if unit and not binary else 1024
     return int(float(number) * base ** " KMGT".index((prefix or " ").upper()))

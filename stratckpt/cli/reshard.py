@@ -11,13 +11,13 @@ import typer
 from stratckpt.cli import options
 from stratckpt.cli.options import RESOURCES, TARGET, Format, Resources, option, with_groups
 from stratckpt.core.limits import MAX_DEVICES
-from stratckpt.errors import StratckptError
+from stratckpt.errors import StratckptError, require_file_name
 from stratckpt.options import Degrees, Reading
 
 _OUTPUT = "Writing"
 
 
-class Form(str, Enum):
+class FormChoice(str, Enum):
     CKPT = "ckpt"
     SAFETENSORS = "safetensors"
     UNIFIED = "unified"
@@ -37,7 +37,8 @@ def target_options(
         int | None, option("--interleave", "Chunks of layers per stage.", TARGET, "N")
     ] = None,
     offset: Annotated[
-        str | None, option("--offset", "As in the YAML, such as [1,-1].", TARGET, "LIST")
+        str | None,
+        option("--offset", "Layers to add to each stage, as in the YAML: [1,-1].", TARGET, "LIST"),
     ] = None,
     stage_layers: Annotated[
         str | None, option("--stage-layers", "Layers per stage, as in 3,4,4,5.", TARGET, "LIST")
@@ -68,11 +69,21 @@ def target_options(
 def counter_options(
     global_batch_size: Annotated[
         int | None,
-        option("--global-batch-size", "The saved job's, if it is not saved.", _OUTPUT, "N"),
+        option(
+            "--global-batch-size",
+            "The source job's global batch size, if the run does not store it.",
+            _OUTPUT,
+            "N",
+        ),
     ] = None,
     counter: Annotated[
         list[str] | None,
-        option("--counter", "Another counter that the source lacks.", _OUTPUT, "NAME=VALUE"),
+        option(
+            "--counter",
+            "Any other counter that the run does not store. Repeatable.",
+            _OUTPUT,
+            "NAME=VALUE",
+        ),
     ] = None,
 ) -> dict[str, float]:
     try:
@@ -89,26 +100,47 @@ def counter_options(
     resources=options.resource_options,
 )
 def reshard(
-    source: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a strategy alone.")],
-    output: Annotated[
-        str, typer.Option("--output", "-o", help="A folder; for a strategy, a file.")
+    source: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run, or a strategy without weights.")
     ],
+    *,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="PATH",
+            help="The folder to write, or the file for a strategy. Only --dry-run needs none.",
+        ),
+    ] = None,
     target: str | Degrees | None,
     reading: Reading,
     counters: dict[str, float],
     resources: Resources,
-    form: Annotated[Form | None, option("--as", "Default: as the source.", _OUTPUT)] = None,
+    form: Annotated[
+        FormChoice | None, option("--as", "The output's form, if not the source's.", _OUTPUT)
+    ] = None,
     keep_unlisted: Annotated[
-        bool, option("--keep-unlisted", "What the target omits goes to every rank.", _OUTPUT)
+        bool,
+        option(
+            "--keep-unlisted",
+            "Write tensors that the target's strategy does not list, whole, to every rank.",
+            _OUTPUT,
+        ),
     ] = False,
     remove_redundancy: Annotated[
-        bool, option("--remove-redundancy", "In checkpoint2, store each shard once.", _OUTPUT)
+        bool,
+        option(
+            "--remove-redundancy",
+            "With --as checkpoint2, store each shard once, not on every replica.",
+            _OUTPUT,
+        ),
     ] = False,
     ranks: Annotated[
-        str | None, option("--ranks", "Write only these, as in 0-7,16.", RESOURCES, "LIST")
+        str | None, option("--ranks", "Write only these ranks, as in 0-7,16.", RESOURCES, "LIST")
     ] = None,
     scheduler: Annotated[
-        str | None, option("--scheduler", "Work on this Dask cluster.", RESOURCES, "ADDRESS")
+        str | None, option("--scheduler", "Do the work on this Dask cluster.", RESOURCES, "ADDRESS")
     ] = None,
     link: Annotated[
         bool, option("--link", "Store equal rank files once, as hard links.", _OUTPUT)
@@ -120,8 +152,8 @@ def reshard(
 ) -> None:
     """Rewrite a run's weights for other devices.
 
-    The target is a strategy (`--to`) or degrees; a degree that is left out stays as it is.
-    Given a strategy instead of a run, this writes the strategy that the degrees lead to.
+    The target is a job's YAML or strategy (--to), or degrees; a degree that is left out stays as
+    it is. Given a strategy instead of a run, this writes the target's strategy.
     After an interruption, the same command carries on.
 
     `stratckpt reshard output --dp 4 --mp 2 --pp 3 -o resumed`
@@ -141,6 +173,9 @@ def reshard(
                 where=source,
                 hint="give the run; or degrees such as --mp 2, without --as, --ranks or --dry-run",
             )
+        if output is None:
+            raise StratckptError("there is no output", hint="name a file with -o")
+        require_file_name(output)
         written = api.derive(source, output, target, force=force, reading=reading)
         print_written(written, as_json=output_format is Format.JSON)
         return

@@ -1,23 +1,29 @@
 """`stratckpt show`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from stratckpt.cli import options
 from stratckpt.cli.options import Format, option, with_groups
+from stratckpt.errors import require_file_name
 from stratckpt.options import Reading
+
+if TYPE_CHECKING:
+    from stratckpt.results import Summary
 
 
 @with_groups(reading=options.header_options)
 def show(
-    source: Annotated[str, typer.Argument(metavar="STRATEGY|RUN", help="What to describe.")],
+    source: Annotated[str, typer.Argument(metavar="RUN|STRATEGY|JOB", help="What to describe.")],
     reading: Reading,
     param: Annotated[
         str | None, option("--param", "Draw which ranks hold these tensors.", metavar="GLOB")
     ] = None,
     rank: Annotated[int | None, option("--rank", "List what one rank holds.", metavar="N")] = None,
-    svg: Annotated[str | None, option("--svg", "Save the drawing too.", metavar="FILE")] = None,
+    svg: Annotated[
+        str | None, option("--svg", "Save the drawing as an SVG file.", metavar="FILE")
+    ] = None,
     devices: options.Devices = None,
     force: options.Force = False,
     verbose: options.Verbose = False,
@@ -31,20 +37,16 @@ def show(
     `stratckpt show output --param 'layers.0.*'`
     """
     from stratckpt import api
-    from stratckpt.report import grid
-    from stratckpt.report import svg as drawing
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.summary import print_rank, print_summary
-    from stratckpt.storage.location import locate, noting_inputs
-    from stratckpt.writing.safety import save_document
+    from stratckpt.storage.location import noting_inputs
 
-    # The drawing needs the shards, which a glob asks for.
+    # A summary has shards, which the drawing needs, only for tensors that a glob selects.
     glob = param or ("*" if svg else None)
     with noting_inputs():
         summary = api.describe(source, param=glob, rank=rank, reading=reading, devices=devices)
         if svg:
-            picture = drawing.svg(grid.pictures(summary, drawing.MAX_CELLS_EACH_WAY))
-            save_document(locate(svg), picture, force=force)
+            _save_drawing(summary, svg, force=force)
     if svg == "-":
         return
     if output_format is Format.JSON:
@@ -52,6 +54,18 @@ def show(
     elif rank is not None:
         print_rank(summary, verbose=verbose)
     elif param:
-        grid.print_grids(summary, verbose=verbose)
+        from stratckpt.report.grid import print_grids
+
+        print_grids(summary, verbose=verbose)
     else:
         print_summary(summary, verbose=verbose)
+
+
+def _save_drawing(summary: "Summary", name: str, *, force: bool) -> None:
+    from stratckpt.report.grid import pictures
+    from stratckpt.report.svg import MAX_CELLS_EACH_WAY, svg
+    from stratckpt.storage.location import locate
+    from stratckpt.writing.safety import save_document
+
+    require_file_name(name)
+    save_document(locate(name), svg(pictures(summary, MAX_CELLS_EACH_WAY)), force=force)

@@ -28,24 +28,35 @@ class RuleFormat(str, Enum):
 
 @with_groups(reading=options.header_options, resources=options.resource_options)
 def validate(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders and runs.")],
+    paths: Annotated[
+        list[str], typer.Argument(metavar="PATH...", help="Files, folders, runs and jobs' YAMLs.")
+    ],
     reading: Reading,
     resources: Resources,
-    devices: Annotated[int | None, option("--devices", "The job's size.", metavar="N")] = None,
+    devices: Annotated[
+        int | None,
+        option("--devices", "The number of devices that the job must have.", metavar="N"),
+    ] = None,
     deep: Annotated[
-        bool, option("--deep", "Read all weights: checksums, replicas, NaN and infinity.")
+        bool,
+        option(
+            "--deep",
+            "Read every byte, to check checksums and replicas, and to find NaN and infinity.",
+        ),
     ] = False,
     strict: Annotated[bool, option("--strict", "Fail on warnings too.")] = False,
     select: Annotated[
         list[str] | None, option("--select", "Only these rules, as in LAY,RUN002.", metavar="CODES")
     ] = None,
-    ignore: Annotated[list[str] | None, option("--ignore", "Not these.", metavar="CODES")] = None,
+    ignore: Annotated[
+        list[str] | None, option("--ignore", "Skip these rules.", metavar="CODES")
+    ] = None,
     allow_missing: options.AllowMissing = False,
     output_format: Annotated[
         FindingFormat, typer.Option("--format", help="How to print the findings.")
     ] = FindingFormat.TEXT,
 ) -> None:
-    """Find what is wrong with strategies, group files and runs. Exits 1 on errors.
+    """Find what is wrong with jobs, strategies, group files and runs. Exits 1 on errors.
 
     `stratckpt validate output --devices 64`
     """
@@ -79,10 +90,11 @@ def validate(
 
 def rules(
     code: Annotated[
-        str | None, typer.Argument(metavar="[CODE]", help="A code, the start of one, or a name.")
+        str | None,
+        typer.Argument(metavar="CODE", help="A rule's code or name, or a prefix such as LAY."),
     ] = None,
     output_format: Annotated[
-        RuleFormat, typer.Option("--format", help="How to print them.")
+        RuleFormat, typer.Option("--format", help="How to print the rules.")
     ] = RuleFormat.TEXT,
 ) -> None:
     """List the rules of `validate`, or explain one."""

@@ -1,20 +1,23 @@
 """The one way that output reaches a stream."""
 
+import os
 import re
+import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from enum import Enum
+from functools import cached_property
 from pathlib import Path
 from textwrap import wrap
-
-import orjson
-from rich.cells import cell_len
-from rich.console import Console
-from rich.text import Text
+from typing import TYPE_CHECKING
 
 from stratckpt.errors import StratckptError
 from stratckpt.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.text import Text
 
 REPORT_VERSION = 1
 Part = str | tuple[str, str]
@@ -25,43 +28,68 @@ _SPACE_IN_LIST = re.compile(r"(?<=,) (?=[-\w]{1,20}(?:, [-\w]{1,20}){0,32}\])|(?
 _GLUE = "\N{NO-BREAK SPACE}"
 
 
-def console(*, stderr: bool = False) -> Console:
-    """A console that takes strings as they are: no markup, emoji codes or highlighting."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+class Screen:
+    """Standard output or standard error. rich is slow to load, so plain text goes round it."""
+
+    def __init__(self, *, stderr: bool) -> None:
+        self.file = sys.stderr if stderr else sys.stdout
+        self.width = shutil.get_terminal_size().columns
+
+    @cached_property
+    def rich(self) -> "Console":
+        """It takes strings as they are: no markup, emoji codes or highlighting."""
+        from rich.console import Console
+
+        class PassingBrokenPipes(Console):
+            def on_broken_pipe(self) -> None:
+                raise BrokenPipeError  # rich would exit 1, which here means findings.
+
+        return PassingBrokenPipes(file=self.file, markup=False, emoji=False, highlight=False)
+
+    def print(self, renderable: "RenderableType") -> None:
+        self.rich.print(renderable)
+
+    def write(self, lines: Iterable[Iterable[Part]]) -> None:
+        """Lines are never wrapped, so that paths stay whole for grep and copying."""
+        may_be_styled = self.file.isatty() or "FORCE_COLOR" in os.environ
+        for parts in lines:
+            if may_be_styled:
+                self.rich.print(styled(*parts), soft_wrap=True)
+            else:
+                self.file.write("".join(text for text, _ in _pairs(parts)) + "\n")
 
 
-def styled(*parts: Part) -> Text:
-    """Text from strings and (string, style) pairs. Names from files are safe in it."""
-    text = Text()
-    for part in parts:
-        string, style = (part, None) if isinstance(part, str) else part
-        text.append(printable(string), style)
-    return text
+def console(*, stderr: bool = False) -> Screen:
+    return Screen(stderr=stderr)
+
+
+def styled(*parts: Part) -> "Text":
+    """The parts as rich's text, for a table or `say_lines`."""
+    from rich.text import Text
+
+    return Text.assemble(*_pairs(parts))
 
 
 def say(*parts: Part, stderr: bool = False) -> None:
-    """Print one line. It is never wrapped, so paths stay whole for grep and copying."""
-    say_lines([styled(*parts)], stderr=stderr)
+    """Print one line."""
+    console(stderr=stderr).write([parts])
 
 
-def say_lines(lines: Iterable[Text], *, stderr: bool = False) -> None:
-    stream = console(stderr=stderr)
-    for line in lines:
-        if stream.is_terminal:
-            stream.print(line, soft_wrap=True)
-        else:  # Far quicker, and the same.
-            stream.file.write(f"{line.plain}\n")
+def say_lines(lines: Iterable["Text"], *, stderr: bool = False) -> None:
+    console(stderr=stderr).write(map(_parts_of, lines))
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
     """Aligned columns. Nothing is cut or wrapped, so every figure can be copied."""
+    from rich.cells import cell_len
+
     table = [list(header), *([printable(_cell(value)) for value in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
     lines = (
         "  ".join(cell + " " * (n - cell_len(cell)) for cell, n in zip(row, widths, strict=True))
         for row in table
     )
-    say_lines(styled(indent, (x.rstrip(), "" if n else "bold")) for n, x in enumerate(lines))
+    console().write((indent, (x.rstrip(), "" if n else "bold")) for n, x in enumerate(lines))
 
 
 def say_paragraph(text: str, lead: str = "", style: str = "", *, stderr: bool = False) -> None:
@@ -75,6 +103,8 @@ def say_paragraph(text: str, lead: str = "", style: str = "", *, stderr: bool = 
 
 def print_json(document: Mapping[str, object]) -> None:
     """Print a report as one versioned JSON document."""
+    import orjson
+
     options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
     versioned = _plain({"version": REPORT_VERSION, **document})
     sys.stdout.write(orjson.dumps(versioned, option=options).decode())
@@ -96,12 +126,29 @@ def print_error(error: StratckptError) -> None:
         say_paragraph(error.hint, "  hint: ", "cyan", stderr=True)
 
 
+def _pairs(parts: Iterable[Part]) -> Iterator[tuple[str, str]]:
+    """Each part's text and style. Control characters in names from files are spelled out."""
+    for part in parts:
+        text, style = (part, "") if isinstance(part, str) else part
+        yield printable(text), style
+
+
+def _parts_of(line: "Text") -> Iterator[Part]:
+    """The inverse of `styled`."""
+    done = 0
+    for start, end, style in line.spans:
+        yield line.plain[done:start]
+        yield line.plain[start:end], str(style)
+        done = end
+    yield line.plain[done:]
+
+
 def _cell(value: object) -> str:
     return str(list(value) if isinstance(value, tuple) else value)
 
 
 def _plain(value: object) -> object:
-    """As orjson takes it. A path may not be UTF-8, and a number from a file may be any size."""
+    """In types that orjson accepts. It refuses invalid UTF-8, and integers over 64 bits."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, str | Path):

@@ -1,16 +1,22 @@
 """`stratckpt infer`: what MindSpore's compiler would make of a strategy."""
 
-import typer
+from typing import ClassVar
 
-from stratckpt.cli.infer import commands, degrees
+from stratckpt.cli.framework import Group
 
-app = typer.Typer(help="Work out degrees, layouts, halos and redistribution.", no_args_is_help=True)
-for _command in (
-    degrees.degrees,
-    commands.op,
-    commands.redistribute,
-    commands.graph,
-    commands.split,
-    commands.overlap,
-):
-    app.command(no_args_is_help=True)(_command)
+
+class _Infer(Group):
+    modules: ClassVar = {
+        "degrees": "stratckpt.cli.infer.degrees",
+        **dict.fromkeys(
+            ("op", "redistribute", "graph", "split", "overlap"), "stratckpt.cli.infer.commands"
+        ),
+    }
+
+
+infer = _Infer(
+    name="infer",
+    help="Work out degrees, layouts, halos and redistribution.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)

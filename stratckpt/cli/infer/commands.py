@@ -21,7 +21,7 @@ def op(
     case: flags.Case = None,
     operator: flags.Op = None,
     shapes: flags.Shapes = None,
-    cuts: flags.Cuts = None,
+    cuts: flags.CutsOption = None,
     out_cut: flags.OutCut = None,
     attrs: flags.Attrs = None,
     devices: flags.Devices = None,
@@ -80,7 +80,7 @@ def graph(
     case: flags.Case = None,
     operator: flags.Op = None,
     shapes: flags.Shapes = None,
-    cuts: flags.Cuts = None,
+    cuts: flags.CutsOption = None,
     out_cut: flags.OutCut = None,
     attrs: flags.Attrs = None,
     devices: flags.Devices = None,
@@ -125,7 +125,9 @@ def graph(
 
 def split(
     case: flags.Case = None,
-    ratio: Annotated[str | None, option("--ratio", "Each device's share.", metavar="1:3")] = None,
+    ratio: Annotated[
+        str | None, option("--ratio", "Each device's share of the work.", metavar="1:3")
+    ] = None,
     mode: Annotated[
         flags.Mode | None, typer.Option(case_sensitive=False, help="The dim to split.")
     ] = None,
@@ -216,7 +218,7 @@ def _print(report: ModuleType, output_format: str, *result: object) -> None:
 
 @contextmanager
 def _answering(where: object, output_format: str) -> Iterator[None]:
-    """A refusal is an answer, and goes to standard output. Other faults gain the case's name."""
+    """Print a refused strategy as a result, with exit code 1. Name the case in any other error."""
     from stratckpt.findings import SchemaError
     from stratckpt.operators.errors import Refused
     from stratckpt.report.console import print_json

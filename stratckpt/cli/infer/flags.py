@@ -1,4 +1,4 @@
-"""Flags as a way to write a case. Each sets a key of the document, over a case file's own."""
+"""The flags of `infer`. Each sets one key of the JSON case, and overrides a case file's value."""
 
 import json
 import re
@@ -52,25 +52,37 @@ GraphFormatOption = Annotated[
 ]
 Op = Annotated[str | None, option("--op", "The operator, such as MatMul.", metavar="NAME")]
 Shapes = Annotated[
-    list[str] | None, option("--shape", "A full shape. One per input.", metavar="16,32")
+    list[str] | None,
+    option("--shape", "An input's full shape. Give one for each input.", metavar="16,32"),
 ]
-Cuts = Annotated[
-    list[str] | None, option("--cut", "The parts per dim. One per input.", metavar="2,1")
+CutsOption = Annotated[
+    list[str] | None,
+    option(
+        "--cut",
+        "How many parts each dim of an input is cut into. Give one for each input.",
+        metavar="2,1",
+    ),
 ]
-OutCut = Annotated[str | None, option("--out-cut", "The output strategy.", metavar="4,1")]
+OutCut = Annotated[
+    str | None, option("--out-cut", "The same for the output (out_strategy).", metavar="4,1")
+]
 Attrs = Annotated[
     list[str] | None,
     option("--attr", "An attribute or constant argument. Repeatable.", metavar="KEY=VALUE"),
 ]
 Devices = Annotated[int | None, option("--devices", "The number of devices.", metavar="N")]
-Rank = Annotated[
-    int | None, option("--rank", "The rank to report on; 0 unless given.", metavar="N")
-]
+Rank = Annotated[int | None, option("--rank", "The rank to report on. Default: 0.", metavar="N")]
 MindSpore = Annotated[
-    Release | None, typer.Option("--mindspore", help="Whose rules convolutions follow.")
+    Release | None,
+    typer.Option("--mindspore", help="The MindSpore release whose rules convolutions follow."),
 ]
 Source = Annotated[
-    str | None, option("--from", "The source layout, as in 2,4:1,-1.", metavar="MATRIX:MAP")
+    str | None,
+    option(
+        "--from",
+        "The source layout: a device matrix and a tensor map, as in 2,4:1,-1.",
+        metavar="MATRIX:MAP",
+    ),
 ]
 Target = Annotated[str | None, option("--to", "The target layout.", metavar="MATRIX:MAP")]
 AllToAll = Annotated[
@@ -80,7 +92,7 @@ AllToAll = Annotated[
 
 
 def load_case(path: str | None, flags: Mapping[str, Any]) -> tuple[Any, object]:
-    """The document, and what to call it in messages: nothing, if it is all flags."""
+    """The case with the flags applied, and its file's name for messages, or "" without a file."""
     from stratckpt.storage.documents import parse_json, read_document
     from stratckpt.storage.location import locate
 
@@ -90,7 +102,7 @@ def load_case(path: str | None, flags: Mapping[str, Any]) -> tuple[Any, object]:
 
 
 def in_terms_of_flags(faults: Iterable[tuple[str, str]]) -> StratckptError:
-    """Schema faults, for a user who typed flags and never saw the document."""
+    """Reword schema errors to name flags, for a user who gave no case file."""
     missing, wrong = [], []
     for path, message in faults:
         named = re.findall(r"'(\w+)'", message)
@@ -202,7 +214,7 @@ def _attribute(text: str) -> tuple[str, Any]:
 
 
 def overlaid(document: Any, flags: Mapping[str, Any]) -> Any:
-    """A document of the wrong type is left for the schema to describe."""
+    """`document` with the flags' values. If it is not an object, the schema check will say so."""
     if not isinstance(document, dict):
         return document
     given = {

@@ -1,0 +1,112 @@
+"""What all commands share: help, usage errors, --debug, and options that do not apply."""
+
+import re
+
+import pytest
+import typer
+
+from stratckpt.cli.app import app
+from tests.support import RUNS, cli, fails
+
+RUN = RUNS["dp2_mp4_opt"]
+STRATEGIES = RUN / "strategy"
+FILE = STRATEGIES / "ckpt_strategy_rank_0.ckpt"
+
+
+def commands(command, *words):
+    yield pytest.param(words, command, id=" ".join(("stratckpt", *words)))
+    for name, member in getattr(command, "commands", {}).items():
+        yield from commands(member, *words, name)
+
+
+@pytest.mark.parametrize(("words", "command"), list(commands(typer.main.get_command(app))))
+def test_help_is_whole_and_clean_at_80_columns(words, command):
+    page = cli(*words, "--help").out
+    assert max(map(len, page.splitlines())) <= 80
+    assert not re.search(r"<\w|\[\[[A-Z]|[{}]|None\b|\x1b", page)
+    said = set(re.split(r"[\s,]+|\.\s", page))
+    for parameter in command.params:
+        choices = [choice.value for choice in parameter.type_descriptor.choices or ()]
+        flags = [flag for flag in parameter.opts if flag.startswith("-")]
+        assert parameter.help
+        assert said >= {*flags, *choices}
+
+
+def test_a_bare_command_prints_its_help():
+    for words in ([], ["merge"], ["infer"], ["infer", "op"]):
+        assert cli(*words, code=2).out == cli(*words, "-h").out
+
+
+def test_a_usage_error_says_where_help_is():
+    fails("shwo", saying=["Did you mean 'show'?", "see `stratckpt --help`"])
+    fails("show", RUN, "--rank", "x", saying=["--rank", "integer", "see `stratckpt show --help`"])
+    fails("show", RUN, "--format", "xml", saying=["--format", "'text', 'json'"])
+    fails("convert", FILE, saying=["Missing option", "--output"])
+
+
+def test_values_that_only_typer_converts_still_work():
+    assert cli("show", RUN, "--rank", "1.0").out == cli("show", RUN, "--rank", "1").out
+
+
+@pytest.mark.parametrize("position", range(4))
+def test_debug_shows_a_traceback_wherever_it_stands(position):
+    words = ["infer", "op", "absent.json"]
+    assert "Traceback" not in cli(*words, code=2).err
+    assert "Traceback" in cli(*words[:position], "--debug", *words[position:], code=2).err
+
+
+@pytest.mark.parametrize(
+    ("args", "unused"),
+    [
+        (["show", FILE], ["--step", "120"]),
+        (["show", STRATEGIES], ["--whole"]),
+        (["show", RUN], ["--force"]),
+        (["show", RUN, "--format", "json"], ["--verbose"]),
+        (["validate", STRATEGIES], ["--deep"]),
+        (["diff", RUN, FILE], ["--step-b", "120"]),
+        (["diff", RUN, RUN], ["--jobs", "2"]),
+        (["diff", "--values", RUN, RUN], ["--verbose"]),
+        (["infer", "degrees", FILE, "--devices", "4"], ["--strategy", FILE]),
+        (["reshard", FILE, "--mp", "2", "-o", "s.json", "--force"], ["--keep-unlisted"]),
+        (["convert", FILE, "-o", "s.json", "--force"], ["--no-verify"]),
+        (["convert", FILE, "-o", "s.ckpt", "--force"], ["--pretty"]),
+        (["merge", STRATEGIES, "-o", "s.json", "--force"], ["--memory", "1M"]),
+        (["merge", "--weights", RUN, "-o", "w.ckpt", "--force"], ["--pretty"]),
+    ],
+)
+def test_an_option_that_does_not_apply_only_adds_a_warning(args, unused, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    without = cli(*args, code=None)
+    outcome = cli(*args, *unused, code=without.code)
+    assert without.code < 2
+    assert "no effect" not in without.err
+    assert outcome.err.startswith(f"warning: {unused[0]} has no effect: ")
+    assert outcome.out == without.out
+
+
+def test_options_that_apply_get_no_warning(tmp_path):
+    assert not cli("show", RUN, "--step", "120", "--svg", tmp_path / "s.svg", "--force").err
+    assert not cli("validate", FILE, RUN, "--deep", "--jobs", "1").err
+    assert not cli("validate", RUNS["single"], "--deep").err
+    assert not cli("convert", FILE, "-o", tmp_path / "s.json", "--pretty", "--shapes-from", RUN).err
+
+
+def test_a_dry_run_needs_no_output():
+    assert cli("reshard", RUN, "--mp", "2", "--dry-run", "--format", "json").json["output"] == ""
+    fails("reshard", RUN, "--mp", "2", saying="there is no output")
+    fails("reshard", FILE, "--mp", "2", saying="there is no output")
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["convert", FILE, "-o"],
+        ["merge", STRATEGIES, "-o"],
+        ["merge", "--weights", RUN, "-o"],
+        ["reshard", FILE, "--mp", "2", "-o"],
+        ["show", RUN, "--svg"],
+    ],
+)
+def test_a_folder_for_one_file_asks_for_a_file_name(args, tmp_path):
+    fails(*args, f"{tmp_path}/new/", saying="add a file name")
+    assert not list(tmp_path.iterdir())
