@@ -125,11 +125,12 @@ def locate(name: "str | os.PathLike[str] | Location") -> Location:
         return name
     text = os.fspath(name)
     if "\0" in text:
-        raise StratckptError("a path cannot hold a NUL character", where=text)
+        is_url = _BUCKET_URL.match(text) or _OTHER_URL.match(text)
+        raise StratckptError("a path cannot hold a NUL character", where="" if is_url else text)
     if url := _BUCKET_URL.fullmatch(text):
-        from stratckpt.storage.s3 import bucket
+        from stratckpt.storage.s3 import parse_url
 
-        return Location(PurePosixPath("/", url[3].lstrip("/")), bucket(url[1].lower(), url[2]))
+        return Location(*parse_url(url[1].lower(), url[2], url[3]))
     if other := _OTHER_URL.match(text):  # The rest is not shown, as it may hold a token.
         raise StratckptError(
             f"{other[1] or other[2]}:// URLs are not supported",

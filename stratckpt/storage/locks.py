@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import random
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -11,12 +12,15 @@ from pathlib import Path
 from typing import Protocol
 
 from stratckpt.storage.location import Location
+from stratckpt.storage.store import Status
 from stratckpt.text import spans
 
 _MUTEX = 0
 _FIRST_RANK = 1
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
-_LEASE_SECONDS = 8
+_LEASE_PREFIX = "lease-"
+_LEASE_SECONDS = 10
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 
 
 class Locks(Protocol):
@@ -43,31 +47,37 @@ def locks_in(folder: Location) -> Locks:
             locks.close()
             if error.errno not in _NO_LOCKS:
                 raise
-    return Lease(folder / "lease")
+    return Lease(folder)
 
 
 class Lease:
-    """A file that only one command can create. One that its holder stops renewing is taken over.
+    """A command holds the folder when it has written a file there, and then lists no rival's.
+
+    That needs no conditional write, which some services ignore. A file that its command stops
+    renewing is removed, and since its name is unique, no later command's is removed by mistake.
 
     It guards the folder, but not ranks: nothing would free those of a killed command. Two
     commands that write one rank of one plan write the same bytes, so only time is lost.
     """
 
-    def __init__(self, path: Location) -> None:
-        self._path = path
+    def __init__(self, folder: Location) -> None:
+        self._folder = folder
+        self._own = folder / f"{_LEASE_PREFIX}{os.urandom(8).hex()}"
+        self._first_seen: dict[tuple[Location, Status | None], float] = {}
 
     @contextmanager
     def folder(self) -> Iterator[None]:
-        self._acquire()
         released = threading.Event()
         renewing = threading.Thread(target=self._renew, args=(released,), daemon=True)
-        renewing.start()
         try:
+            self._acquire()
+            renewing.start()
             yield
         finally:
             released.set()
-            renewing.join()
-            self._path.remove()
+            if renewing.is_alive():
+                renewing.join()
+            self._own.remove()
 
     def claim(self, ranks: Iterable[int]) -> bool:
         return True
@@ -79,20 +89,42 @@ class Lease:
         """Nothing is held between calls."""
 
     def _acquire(self) -> None:
-        store, seen, since = self._path.store, None, time.monotonic()
-        while not store.put_new(self._path.path, os.urandom(16)):
-            store.refresh()
-            if (status := store.status(self._path.path)) != seen:
-                seen, since = status, time.monotonic()
-            elif time.monotonic() - since > _LEASE_SECONDS:
-                self._path.remove()
-            time.sleep(0.1)
+        """Of rivals that see each other, the first by name stays, and the others step back."""
+        pause, is_asking = _FIRST_PAUSE_SECONDS, True
+        while True:
+            if is_asking:
+                with suppress(FileNotFoundError):  # The last command has just removed the folder.
+                    self._write()
+            live = self._live_leases()
+            if live == [self._own]:
+                return
+            is_asking = not live or live[0] == self._own
+            if not is_asking and self._own in live:
+                self._own.remove()
+            time.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _live_leases(self) -> list[Location]:
+        """Ages are taken on this machine's clock alone."""
+        store, live = self._folder.store, []
         store.refresh()
+        now = time.monotonic()
+        for path in sorted(self._folder.files()):
+            if path.name.startswith(_LEASE_PREFIX):
+                since = self._first_seen.setdefault((path, store.status(path.path)), now)
+                if path == self._own or now - since < _LEASE_SECONDS:
+                    live.append(path)
+                else:
+                    path.remove()
+        return live
 
     def _renew(self, released: threading.Event) -> None:
-        while not released.wait(_LEASE_SECONDS / 4):
+        while not released.wait(_LEASE_SECONDS / 5):
             with suppress(Exception):  # The holder's own next request will report it.
-                self._path.write(os.urandom(16), sync=False)
+                self._write()
+
+    def _write(self) -> None:
+        self._own.write(os.urandom(16), sync=False)
 
 
 class RankLocks:

@@ -12,6 +12,14 @@ Ticket = Mapping[str, str]
 """Names a finished draft. It survives as JSON, so that another process can commit the draft."""
 
 
+class StoreError(StratckptError):
+    """The storage service failed or refused. The files are not at fault, so a write can resume."""
+
+
+class AccessDeniedError(StoreError):
+    """The keys are good, but may not do this."""
+
+
 class Extent(NamedTuple):
     offset: int
     length: int
@@ -115,10 +123,6 @@ class Store(ABC):
         """Write a small file whole, or not at all. A temporary file goes in the folder `via`."""
 
     @abstractmethod
-    def put_new(self, path: PurePosixPath, data: bytes) -> bool:
-        """Like `put`, unless the file exists. Of several callers at once, one succeeds."""
-
-    @abstractmethod
     def create(
         self, paths: Sequence[PurePosixPath], size: int, via: PurePosixPath, *, link: bool
     ) -> Draft:
@@ -145,6 +149,9 @@ class Store(ABC):
     @abstractmethod
     def discard_drafts(self, via: PurePosixPath, keeping: Sequence[Ticket]) -> None:
         """Remove the drafts that were made in `via`, by a command that may have died."""
+
+    def discard_drafts_of(self, path: PurePosixPath, via: PurePosixPath) -> None:  # noqa: B027
+        """Like `discard_drafts`, for one file whose `via` is shared with the user's own files."""
 
     @abstractmethod
     def remove(self, path: PurePosixPath) -> None:
