@@ -33,6 +33,7 @@ class Fault(Enum):
     NOT_FINITE = auto()
     UNLIKE_RECORD = auto()
     MIXED_OUTPUT = auto()
+    DOUBTFUL_STEP = auto()
 
 
 @dataclass(frozen=True, slots=True)

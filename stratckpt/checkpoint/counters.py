@@ -8,16 +8,21 @@ from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.box import Box, Shape
 from stratckpt.errors import StratckptError
+from stratckpt.storage.listing import each
 from stratckpt.weights.dtypes import BY_NAME
+from stratckpt.weights.index import WeightFile
 
+GLOBAL_STEP = "global_step"
 COUNTERS: dict[str, tuple[str, Shape]] = {
     "epoch_num": ("Int64", ()),
     "step_num": ("Int64", ()),
-    "global_step": ("Int32", (1,)),
+    GLOBAL_STEP: ("Int32", (1,)),
     "loss_scale": ("Float32", ()),
     "global_batch_size": ("Int64", ()),
 }
 """Each with the type and shape that MindFormers saves it in."""
+EXTRAS = ("consumed_samples", "ckpt_status", GLOBAL_STEP)
+"""What `Checkpoint.extras` may have."""
 
 
 _STRUCT_FORMATS = dict(
@@ -40,6 +45,19 @@ def read_counter(checkpoint: Checkpoint, name: str) -> int | float | None:
             data = bytes(reader.read_bytes(tensor, Box.whole(tensor.shape)))
     value: int | float = struct.unpack(f"<{_STRUCT_FORMATS[tensor.dtype.code]}", data)[0]
     return value
+
+
+def stored_values(checkpoint: Checkpoint, name: str) -> set[bytes]:
+    """The distinct values among all stored copies of a one-element tensor."""
+    tensor = checkpoint.tensors[name]
+    files = [file for placement in tensor.placements for file in placement.files if file]
+
+    def read(file: WeightFile) -> bytes:
+        offset, length = file.index.tensors[name].extents[0]
+        with file.path.open(file.status) as source:
+            return bytes(source.read(file.index.data_start + offset, length))
+
+    return set(each(read, files, checkpoint.path))
 
 
 def whole_number(checkpoint: Checkpoint, name: str) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stratckpt.core.box import Box, Shape
 from stratckpt.core.layout import Layout
-from stratckpt.core.names import is_per_rank, parameter_of
+from stratckpt.core.names import is_accumulator, is_per_rank, parameter_of
 from stratckpt.findings import Problem
 from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Strategy
@@ -156,7 +156,12 @@ class Checkpoint:
     unseen: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Tensors that are in no file at hand, each with the lost ranks that may hold it."""
     extras: Mapping[str, int] = field(default_factory=dict)
-    """Checkpoint 2.0's progress figures that a run has no tensor for."""
+    """Figures of Checkpoint 2.0's common.json that no tensor holds.
+
+    They include `global_step` where a loader takes a stored tensor of that name instead.
+    """
+    side_files: Sequence[Location] = ()
+    """What else the save holds, such as a LoRA manifest."""
     row_cuts_are_ambiguous: bool = False
     """Whether a cut of dim 0 may as well be the optimizer's as the model's."""
     problems: Sequence[Problem] = ()
@@ -194,6 +199,10 @@ class Checkpoint:
     def parameter_of(self, name: str) -> str:
         """The parameter that a tensor is the optimizer state of, or else the tensor itself."""
         return self.owners.get(name, name)
+
+    @cached_property
+    def has_optimizer_state(self) -> bool:
+        return any(not is_accumulator(name) for name in self.owners if name in self.tensors)
 
     @property
     def nbytes(self) -> int:

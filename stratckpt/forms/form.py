@@ -1,14 +1,18 @@
 """What stratckpt must know of one kind of folder, to read it and to write it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stratckpt.checkpoint.counters import read_counter
 from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.errors import warn
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
 from stratckpt.planning.targeting import Assignment
 from stratckpt.results import FormName
 from stratckpt.storage.location import Location
+from stratckpt.text import some
 from stratckpt.writing.occupancy import Occupants
 
 
@@ -48,3 +52,18 @@ class Form(ABC):
     def occupants(self, root: Location, request: Request, plan: Plan) -> Occupants:
         """Its files in `root` that the planned output would break, or be hidden by."""
         return Occupants()
+
+
+def note_left_out(names: Sequence[str]) -> None:
+    if names:
+        warn(f"leaving out {some(names, 8)}, which the source has and the output cannot hold")
+
+
+def note_only_tensors(source: Checkpoint) -> None:
+    """Name what a resume from Checkpoint 2.0 would read, for a form that holds only tensors."""
+    figures = (
+        f"{name} ({value})"
+        for name, value in source.extras.items()
+        if value != read_counter(source, name)
+    )
+    note_left_out([*figures, *(path.name for path in source.side_files)])

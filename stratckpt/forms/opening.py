@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from stratckpt.checkpoint.checks.coverage import with_coverage
-from stratckpt.checkpoint.counters import whole_number
+from stratckpt.checkpoint.counters import EXTRAS, whole_number
 from stratckpt.checkpoint.model import Checkpoint, Step
 from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import Fault
@@ -27,8 +27,9 @@ SINGLE = Single()
 FORMS: tuple[Form, ...] = (Ranks(), Unified(), HuggingFace(), Checkpoint2(), SINGLE)
 """In the order in which a folder is tried."""
 
+_EXTRAS = "extras"
 _GAPS = (Fault.LOST_RANKS, Fault.MISSING_SHARDS)
-_SURVIVABLE = (Fault.LOST_RANKS, Fault.INCOMPLETE_STEP)
+_SURVIVABLE = (Fault.LOST_RANKS, Fault.INCOMPLETE_STEP, Fault.DOUBTFUL_STEP)
 
 
 def form_of(path: Location) -> Form | None:
@@ -92,7 +93,18 @@ def inspect_run(path: Location, reading: Reading, *, in_part: bool = False) -> C
     if checkpoint.step is None:
         epoch, step = (whole_number(checkpoint, name) for name in ("epoch_num", "step_num"))
         checkpoint = replace(checkpoint, step=None if step is None else Step(epoch or 0, step))
-    return with_record(checkpoint, verify=reading.verify and not in_part)
+    return _with_recorded_extras(with_record(checkpoint, verify=reading.verify and not in_part))
+
+
+def _with_recorded_extras(checkpoint: Checkpoint) -> Checkpoint:
+    """An output's record keeps them, so they survive a form that has no place for them."""
+    kept = checkpoint.recorded.get(_EXTRAS)
+    if not checkpoint.extras and isinstance(kept, dict):
+        extras = {name: kept[name] for name in EXTRAS if type(kept.get(name)) is int}
+        return replace(checkpoint, extras=extras)
+    if not checkpoint.extras:
+        return checkpoint
+    return replace(checkpoint, recorded={**checkpoint.recorded, _EXTRAS: dict(checkpoint.extras)})
 
 
 def occupants(root: Location, request: Request, plan: Plan) -> Occupants:

@@ -10,7 +10,7 @@ from stratckpt.checkpoint.checks.coverage import with_coverage
 from stratckpt.checkpoint.model import Checkpoint, Step
 from stratckpt.errors import warn
 from stratckpt.findings import Fault, Problem
-from stratckpt.forms.form import Form, Request
+from stratckpt.forms.form import Form, Request, note_only_tensors
 from stratckpt.forms.saves import (
     META_FILE,
     WEIGHTS_FOLDER,
@@ -47,6 +47,7 @@ class Ranks(Form):
         return _open_rank_folders(path, weights_folder(path) or path, reading)
 
     def plan(self, request: Request) -> Plan:
+        note_only_tensors(request.source)
         return _plan(request.source, request.assignment, SUFFIXES[f".{request.form}"])
 
     def load_path(self, root: Location) -> Location:

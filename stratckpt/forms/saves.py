@@ -48,6 +48,22 @@ class FileName(NamedTuple):
         return cls(stem, None, 0, step)
 
 
+class StepChoice(NamedTuple):
+    """What `--step` asks for."""
+
+    epoch: int | None
+    step: int
+
+    @classmethod
+    def of(cls, wanted: int | str) -> "StepChoice":
+        if not (found := _STEP_CHOICE.fullmatch(str(wanted))):
+            raise StratckptError(f"the step {wanted!r} is neither a number nor EPOCH_STEP")
+        return cls(int(found[1]) if found[1] else None, int(found[2]))
+
+    def matches(self, step: Step | None) -> bool:
+        return step is not None and step.step == self.step and self.epoch in (None, step.epoch)
+
+
 @dataclass(frozen=True)
 class Save:
     """The files that ranks wrote at one moment of one launch."""
@@ -141,9 +157,7 @@ def saves_in(folder: Location, wanted: int | str | None = None) -> list[Save]:
 
 
 def is_step(step: Step | None, wanted: int | str) -> bool:
-    if not (choice := _STEP_CHOICE.fullmatch(str(wanted))):
-        raise StratckptError(f"the step {wanted!r} is neither a number nor EPOCH_STEP")
-    return step is not None and step == (int(choice[1] or step.epoch), int(choice[2]))
+    return StepChoice.of(wanted).matches(step)
 
 
 def _weight_paths(folder: Location) -> Iterator[tuple[int, Location]]:

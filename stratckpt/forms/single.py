@@ -3,7 +3,7 @@
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError
 from stratckpt.forms import parts
-from stratckpt.forms.form import Form, Request
+from stratckpt.forms.form import Form, Request, note_only_tensors
 from stratckpt.forms.saves import is_step, rank_folders
 from stratckpt.options import Reading
 from stratckpt.planning.plan import OutputFile, Plan, Task, contents_for
@@ -45,6 +45,7 @@ class Single(Form):
 
     def plan(self, request: Request, name: str = "-") -> Plan:
         """`name` is the file's whole path."""
+        note_only_tensors(request.source)
         file_format = SUFFIXES[f".{request.form}"]
         contents = contents_for(request.source, file_format, request.assignment.entries[0])
         return Plan([Task(0, (OutputFile(name, contents),))])

@@ -8,7 +8,7 @@ import orjson
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import warn
-from stratckpt.forms.form import Form, Request
+from stratckpt.forms.form import Form, Request, note_only_tensors
 from stratckpt.forms.parts import HYPER_PARAMETERS, NAME_MAP, as_unsharded, open_parts
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Entry, OutputFile, Plan, Task, contents_for
@@ -30,6 +30,7 @@ class Unified(Form):
         return as_unsharded(open_parts(path), reading)
 
     def plan(self, request: Request) -> Plan:
+        note_only_tensors(request.source)
         entries = request.assignment.entries[0]
         return _plan(request.source, entries, request.part_bytes or PART_BYTES)
 

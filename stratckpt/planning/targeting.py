@@ -130,7 +130,9 @@ class Targeting:
         def is_doubtful(tensor: Tensor) -> bool:
             if tensor.has_layout:
                 is_cut = any(p.layout.shards > 1 for one in tensor.stored for p in one.placements)
-                return is_cut or not names.is_per_rank(tensor.name)
+                # The pynative trainer gives buffers no layout when mp is 1.
+                is_buffer = target.names_axes and tensor.name not in trained
+                return is_cut or not (is_buffer or names.is_per_rank(tensor.name))
             # Where the source's strategy omits it too, it is whole in both jobs.
             is_weight = tensor.name in trained or names.pattern_of(tensor.name) in patterns
             return self.source.strategy is None and is_weight

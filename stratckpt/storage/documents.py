@@ -59,10 +59,22 @@ def parse_json(data: bytes, where: object) -> Any:
         # An escaped half of a surrogate pair parses, but is not text.
         json.dumps(document, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
-        raise FormatError(
-            f"not valid JSON: {error}", where=where, hint="mend the file, or save it again"
-        ) from None
+        raise not_json(error, where) from None
     return document
+
+
+def not_json(error: Exception, where: object) -> FormatError:
+    hint = "mend the file, or save it again"
+    return FormatError(f"not valid JSON: {error}", where=where, hint=hint)
+
+
+def as_utf8(data: bytes, where: object) -> bytes:
+    """JSON that an editor may have saved with a BOM or as UTF-16, for a stricter parser."""
+    encoding = json.detect_encoding(data)
+    try:
+        return data if encoding == "utf-8" else data.decode(encoding).encode()
+    except UnicodeError as error:
+        raise not_json(error, where) from None
 
 
 def read_json(path: Location, schema: str) -> Any:

@@ -76,6 +76,11 @@ class Strategy:
     def devices(self) -> int:
         return self.stage_devices * self.stage_count
 
+    @cached_property
+    def names_axes(self) -> bool:
+        """Whether its mesh axes have names, as those of the pynative trainer do."""
+        return any(spec.axis_names for _, _, spec in self.entries())
+
     @property
     def json_only(self) -> dict[str, Any]:
         return {key: value for file in self.files for key, value in file.json_only.items()}

@@ -34,7 +34,11 @@ class LayoutSpec:
     @classmethod
     def of(cls, layout: Layout, shape: Shape | None = None) -> "LayoutSpec":
         """`layout` as MindSpore's compiler would record it."""
-        layout = layout.squeezed()
+        return cls.on_its_mesh(layout.squeezed(), shape)
+
+    @classmethod
+    def on_its_mesh(cls, layout: Layout, shape: Shape | None = None) -> "LayoutSpec":
+        """The same with mesh axes of size 1, which the compiler keeps for MCore models."""
         sharded = layout.optimizer_shards > 1
         full = layout.optimizer_shards == layout.replicas
         return cls(
@@ -101,6 +105,7 @@ class LayoutSpec:
             dev_matrix=tuple(size for size in self.dev_matrix if size != 1) or (1,),
             tensor_map=tuple((renumbered.get(axis, axis),) for axis in self.flat_map),
             tensor_shape=self.tensor_shape and tuple(shape),
+            axis_names=(),
         )
 
     def regrouped(

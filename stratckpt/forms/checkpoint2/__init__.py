@@ -3,8 +3,8 @@
 from pathlib import PurePosixPath
 
 from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.forms.checkpoint2.planning import plan_checkpoint2
-from stratckpt.forms.checkpoint2.reading import FILE_NAME, is_checkpoint2, open_checkpoint2
+from stratckpt.forms.checkpoint2 import files
+from stratckpt.forms.checkpoint2.reading import choose_iteration, open_iteration
 from stratckpt.forms.form import Form, Request
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.options import Reading
@@ -18,14 +18,15 @@ class Checkpoint2(Form):
     is_sharded = True
 
     def recognises(self, path: Location) -> bool:
-        return is_checkpoint2(path)
+        return files.is_iteration(path) or bool(files.iterations_in(path))
 
     def open(self, path: Location, reading: Reading) -> Checkpoint:
-        return open_checkpoint2(path, reading.step)
+        return open_iteration(choose_iteration(path, reading.step))
 
     def plan(self, request: Request) -> Plan:
-        deduplicate = request.remove_redundancy
-        return plan_checkpoint2(request.source, request.assignment, deduplicate=deduplicate)
+        from stratckpt.forms.checkpoint2.planning import Planner  # It needs msgspec.
+
+        return Planner(request).plan()
 
     def load_path(self, root: Location) -> Location:
         return root / WEIGHTS_FOLDER
@@ -33,7 +34,8 @@ class Checkpoint2(Form):
     def occupants(self, root: Location, request: Request, plan: Plan) -> Occupants:
         """Other iterations stand by themselves, so they may stay."""
         folder = PurePosixPath(plan.weight_names[0]).parent
-        named = filter(None, (FILE_NAME.fullmatch(path.name) for path in (root / folder).files()))
+        present = (path.name for path in (root / folder).files())
+        named = filter(None, map(files.WEIGHT_FILE.fullmatch, present))
         prefixes = {str(folder / found[0]): found[1] or "checkpoint" for found in named}
         same = [name for name, prefix in prefixes.items() if prefix == request.source.prefix]
         return Occupants(same, prefixes.keys() - same)

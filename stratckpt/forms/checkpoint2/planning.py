@@ -1,178 +1,191 @@
-"""MindFormers' Checkpoint 2.0: model and optimizer files per rank, described by metadata.json."""
+"""Planning a Checkpoint 2.0 folder: which tensors are listed, and which files hold them."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import compress
 from math import prod
-from typing import Any
 
 import orjson
 
-import stratckpt.forms.checkpoint2.reading as spelling
-from stratckpt.checkpoint.counters import read_counter, whole_number
-from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.counters import COUNTERS, GLOBAL_STEP
+from stratckpt.checkpoint.model import Tensor
 from stratckpt.core import names
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError
+from stratckpt.forms.checkpoint2 import files
+from stratckpt.forms.checkpoint2.common import common_for
+from stratckpt.forms.checkpoint2.encoding import Listed, Listing, encode_metadata
+from stratckpt.forms.checkpoint2.layouts import MODEL_ALIAS, OPTIMIZER_ALIAS
+from stratckpt.forms.form import Request, note_left_out
 from stratckpt.forms.saves import WEIGHTS_FOLDER
+from stratckpt.forms.side_files import read_small
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, contents_for
-from stratckpt.planning.targeting import Assignment
+from stratckpt.strategy.model import LayoutLookup
 
-_NEEDED_TO_RESUME = ("epoch_num", "step_num", "global_step", "global_batch_size")
 _MODEL, _OPTIMIZER = "model", "opt"
+# A loader would put a listed learning rate over the one in the new job's YAML.
+_LEARNING_RATE = re.compile(r"(optimizer\.)?learning_rate(_group_[0-9]+)?")
+_OF_ONE_RANK = re.compile(r"rank_?[0-9]")
 
 
-def plan_checkpoint2(source: Checkpoint, assignment: Assignment, *, deduplicate: bool) -> Plan:
-    common = _common(source)
-    iteration = common["global_step"] or common["step_num"]
-    folder = f"{WEIGHTS_FOLDER}/{spelling.iteration_name(iteration)}"
-    listed = _listed_entries(assignment)
-    contents = _contents(source, assignment, listed, deduplicate)
+class Planner:
+    def __init__(self, request: Request) -> None:
+        self._source = request.source
+        self._entries = request.assignment.entries
+        self._target = target = request.assignment.strategy
+        self._deduplicate = request.remove_redundancy
+        self._lookup = LayoutLookup(target, self._source.names | target.parameters.keys())
 
-    file_names: dict[tuple[str, int], str] = {}
-    for kind in (_MODEL, _OPTIMIZER):
-        writers = [rank for rank, by_kind in contents.items() if kind in by_kind]
-        for index, rank in enumerate(writers):
-            file_names[kind, rank] = (
-                f"{source.prefix}-{kind}-{index:07d}-{len(writers):07d}.safetensors"
+    def plan(self) -> Plan:
+        common = common_for(self._source)
+        iteration = common[GLOBAL_STEP] or common["step_num"] or 0
+        folder = f"{WEIGHTS_FOLDER}/{files.iteration_name(iteration)}"
+        listed = list(self._listed())
+        contents = {
+            rank: by_kind for stage in self._entries for rank, by_kind in self._files(stage, listed)
+        }
+        file_names = {}
+        for kind in (_MODEL, _OPTIMIZER):
+            writers = [rank for rank, by_kind in contents.items() if kind in by_kind]
+            for index, rank in enumerate(writers):
+                name = f"{self._source.prefix}-{kind}-{index:07d}-{len(writers):07d}.safetensors"
+                file_names[kind, rank] = name
+        tasks = []
+        for rank, by_kind in contents.items():
+            stage, local_rank = divmod(rank, self._target.stage_devices)
+            own = (
+                OutputFile(f"{folder}/{file_names[kind, rank]}", held, local_rank)
+                for kind, held in by_kind.items()
             )
-    tasks = []
-    for rank, by_kind in contents.items():
-        stage, local_rank = divmod(rank, assignment.strategy.stage_devices)
-        files = (
-            OutputFile(f"{folder}/{file_names[kind, rank]}", held, local_rank)
-            for kind, held in by_kind.items()
+            tasks.append(Task(rank, tuple(own), stage=stage))
+        metadata = encode_metadata(
+            listed, file_names, deduplicate=self._deduplicate, is_pynative=self._target.names_axes
         )
-        tasks.append(Task(rank, tuple(files), stage=stage))
+        opening = {
+            f"{folder}/{files.METADATA}": metadata,
+            f"{folder}/{files.COMMON}": orjson.dumps(common, option=orjson.OPT_INDENT_2),
+            **self._side_files(folder),
+        }
+        return Plan(tasks, opening, {f"{WEIGHTS_FOLDER}/{files.LATEST}": str(iteration).encode()})
 
-    described, storage = {}, {}
-    for stage, entries in listed.items():
-        ranks = assignment.strategy.ranks(stage)
-        for tensor, layout in entries:
-            described[tensor.name] = _describe(Entry(tensor, layout), ranks)
-            kind = _kind(tensor.name, source)
-            for shard, holders in enumerate(layout.holders):
-                group = [ranks[holder] for holder in holders]
-                storage[spelling.storage_key(tensor.name, shard)] = [
-                    {"file_name": file_names[kind, rank], "storage_rank": rank, "rank_group": group}
-                    for rank in (group[:1] if deduplicate else group)
-                ]
-    metadata = {"state_dict_metadata": described, "storage_data": storage}
-    opening = {
-        f"{folder}/{spelling.METADATA}": orjson.dumps(metadata),
-        f"{folder}/{spelling.COMMON}": orjson.dumps(common, option=orjson.OPT_INDENT_2),
-    }
-    return Plan(tasks, opening, {f"{WEIGHTS_FOLDER}/{spelling.LATEST}": str(iteration).encode()})
+    def _listed(self) -> Iterator[Listed]:
+        """Each tensor that a loader is to get. It never gets one that is not listed."""
+        by_name: dict[str, dict[int, Entry]] = defaultdict(dict)
+        for stage, entries in self._entries.items():
+            for entry in entries:
+                if not self._is_unlisted(entry.tensor):
+                    by_name[entry.tensor.name][stage] = entry
+        shared: dict[Listing, Listing] = {}
+        for by_stage in by_name.values():
+            tensor, layout = next(iter(by_stage.values()))
+            stages = [stage for stage, entry in by_stage.items() if entry.layout == layout]
+            listing = self._listing(tensor, layout, stages)
+            yield Listed(tensor, shared.setdefault(listing, listing))
 
+    def _is_unlisted(self, tensor: Tensor) -> bool:
+        """A resume takes these from common.json and from the YAML."""
+        if tensor.name == GLOBAL_STEP:
+            return not self._target.names_axes and GLOBAL_STEP not in self._source.extras
+        is_setting = tensor.name in COUNTERS or _LEARNING_RATE.fullmatch(tensor.name) is not None
+        return is_setting and tensor.is_scalar
 
-def _common(source: Checkpoint) -> dict[str, Any]:
-    counters = {name: whole_number(source, name) for name in _NEEDED_TO_RESUME}
-    if absent := [name for name, value in counters.items() if value is None]:
-        options = (
-            "--global-batch-size N" if name == "global_batch_size" else f"--counter {name}=N"
-            for name in absent
-        )
-        raise StratckptError(
-            f"a resume from Checkpoint 2.0 needs {', '.join(absent)}, which the source lacks",
-            where=source.path,
-            hint=f"give the saved job's values: {' '.join(options)}",
-        )
-    return {**counters, "loss_scale": read_counter(source, "loss_scale"), **source.extras}
+    def _listing(self, tensor: Tensor, layout: Layout, stages: Sequence[int]) -> Listing:
+        spec = self._lookup.specs(tensor.name).get(stages[0])
+        aliases: tuple[str, ...] | None
+        if spec and spec.axis_names and layout.optimizer_shards == 1:
+            aliases = spec.axis_names
+        elif not spec and (tensor.is_scalar or self._target.names_axes):
+            aliases = None
+            stages = self._stages_of_modules.get(tensor.name.rpartition(".")[0], stages)
+        else:
+            try:
+                layout, aliases = _with_own_aliases(layout)
+            except LayoutError as error:
+                raise StratckptError(
+                    f"{tensor.name}: Checkpoint 2.0 cannot describe its layout, as {error.message}",
+                    hint="pick another target; MindFormers reshards this format as it loads it",
+                ) from None
+            stages = stages[:1]  # The graph trainer saves a shared tensor from its first stage.
+        return Listing(layout, aliases, tuple(map(self._target.ranks, stages)), self._kind(tensor))
 
+    def _kind(self, tensor: Tensor) -> str:
+        if tensor.name == GLOBAL_STEP:
+            return _OPTIMIZER if self._source.has_optimizer_state else _MODEL
+        return _OPTIMIZER if names.is_optimizer_state(tensor.name, self._source.names) else _MODEL
 
-def _listed_entries(assignment: Assignment) -> dict[int, list[Entry]]:
-    """By stage. The format has one layout per name, so the first stage keeps a shared tensor."""
-    seen: set[str] = set()
-    listed = {}
-    for stage, entries in assignment.entries.items():
-        listed[stage] = [e for e in entries if not e.tensor.is_scalar and e.tensor.name not in seen]
-        seen.update(entry.tensor.name for entry in entries)
-    return listed
+    @cached_property
+    def _stages_of_modules(self) -> dict[str, list[int]]:
+        """For each dotted start of a parameter's name, the stages that have such a parameter."""
+        stages: dict[str, dict[int, None]] = defaultdict(dict)
+        for stage, name, _ in self._target.entries():
+            while name := name.rpartition(".")[0]:
+                stages[name][stage.number] = None
+        return {module: list(numbers) for module, numbers in stages.items()}
 
-
-def _kind(name: str, source: Checkpoint) -> str:
-    return _OPTIMIZER if names.is_optimizer_state(name, source.names) else _MODEL
-
-
-def _contents(
-    source: Checkpoint,
-    assignment: Assignment,
-    listed: Mapping[int, list[Entry]],
-    deduplicate: bool,
-) -> dict[int, dict[str, Contents]]:
-    """By rank and kind of file, for the ranks that write any."""
-    result = {}
-    for stage, entries in listed.items():
-        scalars = [entry for entry in assignment.entries[stage] if entry.tensor.is_scalar]
-        layouts = {entry.layout for entry in entries}
-        shared: dict[frozenset[Layout], dict[str, Contents]] = {}
-        for local, rank in enumerate(assignment.strategy.ranks(stage)):
-            saved = frozenset(
-                layout
+    def _files(
+        self, stage: int, listed: Sequence[Listed]
+    ) -> Iterator[tuple[int, dict[str, Contents]]]:
+        """The contents of each rank's files by kind, for the ranks of a stage that write any."""
+        ranks = self._target.ranks(stage)
+        entries = {entry.tensor.name: entry for entry in self._entries[stage]}
+        by_listing: dict[Listing, list[Entry]] = defaultdict(list)
+        for tensor, listing in listed:
+            if ranks in (listing.stages[:1] if self._deduplicate else listing.stages):
+                by_listing[listing].append(entries[tensor.name])
+        # The pynative trainer's files hold only what is listed.
+        is_bare = self._target.names_axes
+        unlisted = [
+            entry
+            for entry in entries.values()
+            if self._is_unlisted(entry.tensor) and not (is_bare and entry.tensor.name in COUNTERS)
+        ]
+        shared: dict[tuple[bool, ...], dict[str, Contents]] = {}
+        layouts = [listing.layout for listing in by_listing]
+        for local, rank in enumerate(ranks):
+            saves = tuple(
+                not self._deduplicate or layout.holders[layout.shard_of_rank[local]][0] == local
                 for layout in layouts
-                if not deduplicate or layout.holders[layout.shard_of_rank[local]][0] == local
             )
-            if saved not in shared:
-                shared[saved] = _by_kind(source, [e for e in entries if e.layout in saved], scalars)
-            if shared[saved]:
-                result[rank] = shared[saved]
-    return result
+            if saves not in shared:
+                by_kind: dict[str, list[Entry]] = defaultdict(list)
+                for listing in compress(by_listing, saves):
+                    by_kind[listing.kind] += by_listing[listing]
+                if by_kind:
+                    by_kind[_OPTIMIZER if _OPTIMIZER in by_kind else _MODEL] += unlisted
+                shared[saves] = {
+                    kind: contents_for(self._source, "safetensors", held)
+                    for kind, held in sorted(by_kind.items())
+                }
+            if shared[saves]:
+                yield rank, shared[saves]
+
+    def _side_files(self, folder: str) -> dict[str, bytes]:
+        """One rank's file, such as its place in the data, would be wrong for another job's."""
+        paths = self._source.side_files
+        small = read_small(path for path in paths if not _OF_ONE_RANK.search(path.name))
+        note_left_out([path.name for path in paths if path not in small])
+        documents = {f"{folder}/{path.name}": data for path, data in small.items()}
+        if (manifest := documents.get(f"{folder}/{files.ADAPTER_MANIFEST}")) is not None:
+            documents[f"{WEIGHTS_FOLDER}/{files.ADAPTER_MANIFEST}"] = manifest
+        return documents
 
 
-def _by_kind(source: Checkpoint, entries: list[Entry], scalars: list[Entry]) -> dict[str, Contents]:
-    kinds: dict[str, list[Entry]] = {}
-    for entry in entries:
-        kinds.setdefault(_kind(entry.tensor.name, source), []).append(entry)
-    if kinds:  # Scalars go unlisted, where MindFormers puts them.
-        kinds[_OPTIMIZER if _OPTIMIZER in kinds else _MODEL] += scalars
-    return {kind: contents_for(source, "safetensors", held) for kind, held in sorted(kinds.items())}
-
-
-def _describe(entry: Entry, ranks: Sequence[int]) -> dict[str, object]:
-    tensor, layout = entry
-    try:
-        if len(set(layout.row_blocks)) > 1:
-            raise LayoutError("its slices are not all of one size")
-        nested = layout.with_optimizer_shards_nested()
-    except LayoutError as error:
-        raise StratckptError(
-            f"{tensor.name}: Checkpoint 2.0 cannot describe its layout, as {error.message}",
-            hint="pick another target; MindFormers reshards this format as it loads it",
-        ) from None
-    replica_ids = [0] * len(ranks)
-    for holders in layout.holders:
-        for position, holder in enumerate(holders):
-            replica_ids[holder] = position
-    return {
-        "properties": {
-            "dtype": tensor.dtype.name.lower(),
-            "replica_id": replica_ids,
-            "allow_shape_mismatch": False,
-            "allow_to_save": True,
-        },
-        "global_shape": tensor.shape,
-        "axis_fragmentations": layout.cuts,
-        "layout": {  # MindFormers reads these five by position.
-            "device_matrix": nested.mesh.sizes,
-            "tensor_map": nested.spelled_map,
-            "interleaved_parallel": False,
-            "alias_name": _aliases(nested, layout),
-            "rank_list": list(ranks),
-        },
-        "chunk": [
-            {"global_offset": [shard], "local_shape": layout.box(tensor.shape, 0).shape}
-            for shard in dict.fromkeys(layout.shard_of_rank)
-        ],
-    }
-
-
-def _aliases(nested: Layout, layout: Layout) -> list[str]:
+@lru_cache(maxsize=256)
+def _with_own_aliases(layout: Layout) -> tuple[Layout, tuple[str, ...]]:
+    """With its optimizer shards as mesh axes, and names that tell those from the model's."""
+    if len(set(layout.row_blocks)) > 1:
+        raise LayoutError("its slices are not all of one size")
+    nested = layout.with_optimizer_shards_nested()
     first = nested.tensor_map[0] if nested.ndim else ()
     optimizer_axes = {
         axis
         for place, axis in enumerate(first)
         if prod(map(nested.mesh.size, first[:place])) >= layout.mesh_cuts[0]
     }
-    return [
-        f"{spelling.OPTIMIZER_ALIAS if axis in optimizer_axes else spelling.MODEL_ALIAS}{axis}"
+    return nested, tuple(
+        f"{OPTIMIZER_ALIAS if axis in optimizer_axes else MODEL_ALIAS}{axis}"
         for axis in nested.mesh.axes
-    ]
+    )

@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import stratckpt.forms.checkpoint2.reading as checkpoint2
 from stratckpt.errors import StratckptError
 from stratckpt.forms import parts
+from stratckpt.forms.checkpoint2 import Checkpoint2
+from stratckpt.forms.checkpoint2 import files as checkpoint2
 from stratckpt.forms.saves import rank_folders, weights_folder
 from stratckpt.storage.listing import files_in, folders_in
 from stratckpt.storage.location import STANDARD_STREAM, Location
@@ -74,12 +75,12 @@ def _is_run(folder: Location) -> bool:
         if has_files or (folder / STRATEGY_FOLDER).is_dir():
             return True
     return bool(
-        parts.part_index(folder) or checkpoint2.is_checkpoint2(folder) or unwritten_files(folder)
+        parts.part_index(folder) or Checkpoint2().recognises(folder) or unwritten_files(folder)
     )
 
 
 def _describes_a_run(file: Location) -> bool:
-    is_checkpoint2 = file.name in _RUN_DOCUMENTS and checkpoint2.is_checkpoint2(file.parent)
+    is_checkpoint2 = file.name in _RUN_DOCUMENTS and Checkpoint2().recognises(file.parent)
     return is_checkpoint2 or parts.part_index(file.parent) == file
 
 

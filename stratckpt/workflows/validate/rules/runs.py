@@ -108,6 +108,15 @@ fault_rule(
     """,
 )
 fault_rule(
+    "RUN013",
+    Fault.DOUBTFUL_STEP,
+    """A save's common.json names another step than its folder or its weight files do.
+
+    A resume goes by common.json. Unless it was edited on purpose, it is from another save.
+    """,
+    WARNING,
+)
+fault_rule(
     "DAT001",
     Fault.CHECKSUM,
     """A file's bytes do not match its checksum.

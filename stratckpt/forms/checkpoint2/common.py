@@ -1,0 +1,101 @@
+"""common.json: the counters that say how far training has come."""
+
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import Any
+
+from stratckpt.checkpoint.counters import (
+    COUNTERS,
+    EXTRAS,
+    GLOBAL_STEP,
+    counter_tensor,
+    read_counter,
+    stored_values,
+    whole_number,
+)
+from stratckpt.checkpoint.model import Checkpoint, Step
+from stratckpt.errors import StratckptError, warn
+from stratckpt.findings import Fault, Problem
+from stratckpt.forms.checkpoint2.files import COMMON, iteration_number
+from stratckpt.storage.documents import read_json
+from stratckpt.storage.location import Location
+
+_NEEDED_TO_RESUME = ("epoch_num", "step_num", GLOBAL_STEP, "global_batch_size")
+
+
+def read_common(folder: Location) -> dict[str, Any]:
+    """Without its nulls."""
+    path = folder / COMMON
+    common = read_json(path, "checkpoint2-common") if path.exists() else {}
+    return {key: value for key, value in common.items() if value is not None}
+
+
+def step_of(common: Mapping[str, Any], *, is_pynative: bool) -> Step | None:
+    """The pynative trainer's `step_num` is the total that it plans, and not the steps done."""
+    epoch, step = common.get("epoch_num"), common.get(GLOBAL_STEP if is_pynative else "step_num")
+    return None if epoch is None or step is None else Step(epoch, step)
+
+
+def with_common(
+    checkpoint: Checkpoint, common: Mapping[str, Any], listed: Container[str]
+) -> Checkpoint:
+    """With the counters that a resume reads: common.json's, but for a listed `global_step`."""
+    tensors, problems = dict(checkpoint.tensors), list(checkpoint.problems)
+    extras = {name: common[name] for name in EXTRAS if name in common and name not in COUNTERS}
+    for name in filter(common.__contains__, COUNTERS):
+        stored = read_counter(checkpoint, name)
+        if name == GLOBAL_STEP and stored is not None:
+            if name in listed:
+                extras[name] = common[name]
+                continue
+            if stored != common[name]:
+                if len(stored_values(checkpoint, name)) > 1:
+                    continue  # The check of replicas will name the files of another step.
+                problems.append(
+                    _disagreement(checkpoint, f"the weight files have {stored}", common)
+                )
+        if common[name] != stored:
+            tensors[name] = counter_tensor(name, common[name])
+    steps = {common[name] for name in ("step_num", GLOBAL_STEP) if name in common}
+    if GLOBAL_STEP in common and iteration_number(checkpoint.path) not in {None, *steps}:
+        problems.append(_disagreement(checkpoint, f"its folder is {checkpoint.path.name}", common))
+    strategy = checkpoint.strategy
+    # One device saves no layouts, but only the pynative trainer counts samples.
+    is_pynative = strategy.names_axes if strategy else "consumed_samples" in common
+    step = step_of(common, is_pynative=is_pynative)
+    return replace(checkpoint, tensors=tensors, extras=extras, step=step, problems=problems)
+
+
+def common_for(source: Checkpoint) -> dict[str, Any]:
+    """All null for a source without counters, which can only start a fresh job."""
+    if not source.tensors.keys() & COUNTERS.keys():
+        return dict.fromkeys([*_NEEDED_TO_RESUME, "loss_scale"])
+    counters = {name: whole_number(source, name) for name in _NEEDED_TO_RESUME}
+    counters |= source.extras
+    if absent := [name for name, value in counters.items() if value is None]:
+        options = (
+            "--global-batch-size N" if name == "global_batch_size" else f"--counter {name}=N"
+            for name in absent
+        )
+        raise StratckptError(
+            f"a resume from Checkpoint 2.0 needs {', '.join(absent)}, which the source lacks",
+            where=source.path,
+            hint=f"give the saved job's values: {' '.join(options)}",
+        )
+    if (loss_scale := read_counter(source, "loss_scale")) is None:
+        loss_scale = 1.0
+        warn(
+            "the source has no loss_scale, and the graph trainer cannot resume without one: "
+            "writing 1.0. --counter loss_scale=N gives another"
+        )
+    needed = {name: counters[name] for name in _NEEDED_TO_RESUME}
+    return {**needed, "loss_scale": loss_scale, **source.extras}
+
+
+def _disagreement(checkpoint: Checkpoint, other: str, common: Mapping[str, Any]) -> Problem:
+    return Problem(
+        f"it has global_step {common[GLOBAL_STEP]}, but {other}; a resume goes by {COMMON}",
+        checkpoint.path / COMMON,
+        hint="check that all of the folder's files are of one save",
+        fault=Fault.DOUBTFUL_STEP,
+    )
