@@ -15,20 +15,21 @@ from stratckpt.checkpoint.checks.checksums import Sums, checksummed
 from stratckpt.checkpoint.checks.consistency import require_consistent
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.workers import Workers
-from stratckpt.errors import StratckptError
+from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import ProblemError
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan, Task
 from stratckpt.planning.schedule import batches
 from stratckpt.planning.sourcing import Sourcing
 from stratckpt.progress import Progress
+from stratckpt.storage.store import StoreError
 from stratckpt.weights.index import WeightFile
 from stratckpt.writing.execute import Batch, Drafted
 from stratckpt.writing.output import Output
 from stratckpt.writing.runners import Runner, runner_for
 from stratckpt.writing.safety import require_space
 
-_LARGEST_REMOTE_BATCH = 12  # Each file of a batch holds some parts of its upload in memory.
+_LARGEST_REMOTE_BATCH = 32  # Each file of a batch holds a part or two of its upload.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def write(
     """Carry out the tasks `own` of a plan. A dry run may have no output."""
     sourcing = Sourcing(source)
     needs = {task: sourcing.files_for([task]) for task in own}
+    if execution.link and output and output.root.store.is_remote:
+        warn(f"--link has no effect on {output.root}: a bucket stores each file in full")
     is_hopeless = False
     try:
         remaining, litter = output.preview() if output else (own, 0)
@@ -76,8 +79,8 @@ def write(
             writer = _Writer(source, sourcing, output, reading, execution)
             remaining = writer.write(remaining, is_share=len(remaining) < len(plan.tasks))
             owed = output.finish()
-    except StratckptError:
-        is_hopeless = execution.scheduler is None  # A cluster's failure may pass.
+    except StratckptError as error:  # A cluster's failure may pass, and so may a service's.
+        is_hopeless = execution.scheduler is None and not isinstance(error, StoreError)
         raise
     finally:
         if output:
