@@ -65,6 +65,8 @@ class LooseFiles:
         return Preview(self._plan.tasks)
 
     def claim(self) -> Sequence[Task]:
+        for path in map(self.path_of, self._plan.weight_names):
+            path.store.discard_drafts_of(path.path, path.parent.path)
         return self._plan.tasks
 
     def path_of(self, name: str) -> Location:
