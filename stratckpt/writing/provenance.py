@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import takewhile
 
 from stratckpt.checkpoint.checks.checksums import crc_of_range
 from stratckpt.checkpoint.model import Checkpoint
@@ -11,7 +12,7 @@ from stratckpt.findings import Fault, Problem
 from stratckpt.progress import Progress
 from stratckpt.storage.listing import each
 from stratckpt.storage.location import Location
-from stratckpt.storage.store import Extent
+from stratckpt.storage.store import AccessDeniedError, Extent
 from stratckpt.text import counted, some
 from stratckpt.weights.index import WeightFile
 from stratckpt.writing.identity import read_sample
@@ -80,7 +81,16 @@ def recorded_checksum_problems(
 
 
 def _roots(folder: Location) -> list[Location]:
-    return [folder, *folder.parents[:_DEEPEST_FOLDER]]
+    return [folder, *takewhile(_is_visible, folder.parents[:_DEEPEST_FOLDER])]
+
+
+def _is_visible(root: Location) -> bool:
+    """Keys are often confined to one folder of a bucket."""
+    try:
+        (root / RECORD_FOLDER).exists()
+    except AccessDeniedError:
+        return False
+    return True
 
 
 def _listed(checkpoint: Checkpoint) -> tuple[list[Record], dict[WeightFile, FileSums]]:

@@ -49,12 +49,7 @@ class Listings:
             return None
         if (siblings := self._glance(path.parent)) is not None:
             return siblings.get(path.name)
-        if self._glance(path) != {} and self.entries(path):
-            return FOLDER
-        with suppress(FileNotFoundError):
-            head = self._service.request("head_object", path)
-            return Status(head["ContentLength"], version_of(head))
-        return None
+        return self._status_alone(path)
 
     def add(self, path: PurePosixPath, status: Status) -> None:
         for parent in path.parents:
@@ -70,6 +65,23 @@ class Listings:
         with folder.turn:
             if folder.entries is not None:
                 folder.entries.pop(path.name, None)
+
+    def _status_alone(self, path: PurePosixPath) -> Status | None:
+        """Without a listing of its parent."""
+        try:
+            if self.entries(path):
+                return FOLDER
+        except AccessDeniedError:
+            return self._head(path)
+        with suppress(AccessDeniedError):  # The keys are for what lies in this empty folder.
+            return self._head(path)
+        return None
+
+    def _head(self, path: PurePosixPath) -> Status | None:
+        with suppress(FileNotFoundError):
+            head = self._service.request("head_object", path)
+            return Status(head["ContentLength"], version_of(head))
+        return None
 
     def _folder(self, path: PurePosixPath) -> _Folder:
         return self._folders.get(path) or self._folders.setdefault(path, _Folder())
