@@ -7,12 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from stratckpt.errors import StratckptError, StratckptWarning
-from stratckpt.options import Degrees, Reading
+from stratckpt.options import Degrees, Edits, Reading
 from stratckpt.progress import Progress
 
 __version__ = "0.1.0"
 __all__ = [
     "Degrees",
+    "Edits",
     "Progress",
     "Reading",
     "StratckptError",
@@ -25,7 +26,9 @@ __all__ = [
     "list_degrees",
     "merge",
     "merge_weights",
+    "open",
     "reshard",
+    "statistics",
     "validate",
 ]
 
@@ -39,7 +42,9 @@ if TYPE_CHECKING:
         list_degrees,
         merge,
         merge_weights,
+        open,
         reshard,
+        statistics,
         validate,
     )
 else:

@@ -6,16 +6,17 @@ Each imports its own part of the package, so that a quick command starts quickly
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.errors import StratckptError
-from stratckpt.options import Degrees, Reading, StrPath
+from stratckpt.options import Degrees, Edits, Reading, StrPath
 from stratckpt.progress import Progress
 from stratckpt.results import (
     Candidate,
     FormName,
     Resharded,
+    Statistics,
     StrategyDiff,
     Summary,
     Validation,
@@ -26,8 +27,12 @@ from stratckpt.storage.location import Location, locate
 from stratckpt.workflows import command
 from stratckpt.workflows.sources import read_outline
 
+if TYPE_CHECKING:
+    from stratckpt.workflows.slicing import Run
+
 _DEFAULTS = Reading()
 _UNCHANGED = Degrees()
+_UNEDITED = Edits()
 _SILENT = Progress()
 
 
@@ -51,6 +56,9 @@ def reshard(
     progress: Progress = _SILENT,
     devices: int | None = None,
     link: bool = False,
+    edits: Edits = _UNEDITED,
+    model: StrPath | None = None,
+    part_size: int | None = None,
 ) -> Resharded:
     """Write `run` to the folder `output`, for the strategy `to` or one derived from degrees.
 
@@ -70,6 +78,9 @@ def reshard(
         keep_unlisted=keep_unlisted,
         remove_redundancy=remove_redundancy,
         force=force,
+        edits=edits,
+        model=None if model is None else locate(model),
+        part_size=part_size,
     )
     execution = Execution(Workers(memory, jobs), progress, scheduler, link, dry_run)
     folder = None if output is None else locate(output)
@@ -166,13 +177,16 @@ def merge_weights(
     jobs: int | None = None,
     memory: int | None = None,
     progress: Progress = _SILENT,
+    edits: Edits = _UNEDITED,
 ) -> Written:
     """Write a run's tensors, whole, to one file."""
     from stratckpt.workflows import merge as merging
     from stratckpt.writing.sequence import Execution
 
     execution = Execution(Workers(memory, jobs), progress)
-    return merging.merge_weights(locate(run), locate(output), form, reading, execution, force=force)
+    return merging.merge_weights(
+        locate(run), locate(output), form, reading, edits, execution, force=force
+    )
 
 
 @command
@@ -188,6 +202,30 @@ def describe(
     from stratckpt.workflows.show import summarise
 
     return summarise(read_outline(locate(source), reading), locate(source), param, rank)
+
+
+@command
+def statistics(
+    run: StrPath,
+    *,
+    param: str | None = None,
+    reading: Reading = _DEFAULTS,
+    jobs: int | None = None,
+    memory: int | None = None,
+    progress: Progress = _SILENT,
+) -> Statistics:
+    """What `show --stats` prints: each tensor's range, norm, and NaN and infinity counts."""
+    from stratckpt.workflows.statistics import statistics
+
+    return statistics(locate(run), param, reading, Workers(memory, jobs), progress)
+
+
+@command
+def open(run: StrPath, *, reading: Reading = _DEFAULTS) -> "Run":
+    """A read-only mapping from names to tensors, which are sliced as numpy arrays."""
+    from stratckpt.workflows.slicing import open_for_slicing
+
+    return open_for_slicing(locate(run), reading)
 
 
 @command

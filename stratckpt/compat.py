@@ -116,7 +116,7 @@ def unified_safetensors(
     if odd := [file for file in source.files if not file.path.stem.endswith(file_suffix or "")]:
         raise StratckptError(f"this step's file does not end in {file_suffix!r}", where=odd[0].path)
     viewed = _chosen(source.from_first_copies(all_tensors=False), choice_func)
-    fusion = Fusion.parse(viewed, (), ())
+    fusion = Fusion(viewed, Reading())
     request = Request(viewed, Targeting(viewed, reading, fusion).unsharded(), "unified")
     fusion.require_fused_order(only_warn=True)
     plan = form_named("unified").plan(request)
@@ -157,7 +157,7 @@ def _write_ranks(
 ) -> None:
     file_format = weight_format_for(next(iter(paths.values())), None, "ckpt")
     viewed = source.from_first_copies(all_tensors=False)
-    fusion = Fusion.parse(viewed, (), ())
+    fusion = Fusion(viewed, Reading())
     assignment = Targeting(viewed, Reading(), fusion).assign(target)
     fusion.require_fused_order(only_warn=True)
     assignment.require_in_view(source, {target.stage_of(rank) for rank in paths})

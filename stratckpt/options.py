@@ -1,7 +1,7 @@
 """The groups of options that the public functions take."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from os import PathLike
 from typing import Literal
 
@@ -27,10 +27,16 @@ class Reading:
     fused_fixed: Sequence[str] = ()
     config: StrPath | None = None
     """The YAML of the job that saved it."""
+    names: Literal["mindformers"] | None = None
+    """Translate a Hugging Face model's names and row order."""
+    model_options: Mapping[str, object] = field(default_factory=dict, hash=False)
+    """With `names`, what a job's YAML would set, such as `{"qkv_concat": True}`."""
 
     def __post_init__(self) -> None:
         if self.replicas not in ("sample", "full", "first"):
             raise StratckptError(f"replicas is {self.replicas!r}; expected sample, full or first")
+        if self.names not in (None, "mindformers"):
+            raise StratckptError(f"names is {self.names!r}; expected 'mindformers'")
         _require_lists(fused=self.fused, fused_fixed=self.fused_fixed)
 
 
@@ -61,6 +67,28 @@ class Degrees:
             if count is not None and (not isinstance(count, int) or count < 1):
                 raise StratckptError(f"{name} is {count!r}; expected a number of at least 1")
         _require_lists(opt_exclude=self.opt_exclude, stage_layers=self.stage_layers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edits:
+    """Changes to the tensors. Globs and patterns match the source's parameter names."""
+
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    rename: Sequence[str] = ()
+    """Each is "REGEX=REPLACEMENT". They are applied in order."""
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    vocab: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (None, "bfloat16", "float16", "float32"):
+            raise StratckptError(f"dtype is {self.dtype!r}; expected bfloat16, float16 or float32")
+        if self.vocab is not None and (type(self.vocab) is not int or not 0 < self.vocab < 1 << 31):
+            raise StratckptError(f"vocab is {self.vocab!r}; expected a number of rows")
+        _require_lists(include=self.include, exclude=self.exclude, rename=self.rename)
+
+    def __bool__(self) -> bool:
+        return any((self.include, self.exclude, self.rename, self.dtype, self.vocab))
 
 
 def _require_lists(**values: object) -> None:

@@ -8,7 +8,7 @@ from stratckpt.findings import Finding, Severity
 
 Place = Path | str
 """A local path, or a URL."""
-FormName = Literal["ckpt", "safetensors", "unified", "checkpoint2"]
+FormName = Literal["ckpt", "safetensors", "unified", "checkpoint2", "huggingface"]
 
 
 @dataclass(frozen=True)
@@ -230,3 +230,25 @@ class Validation:
     @property
     def ok(self) -> bool:
         return not any(self.strict or f.severity is Severity.ERROR for f in self.findings)
+
+
+@dataclass(frozen=True)
+class TensorStatistics:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    min: float | None
+    """This and the next three are over the finite elements. None if there are none."""
+    max: float | None
+    mean: float | None
+    norm: float
+    nan: int
+    """How many elements are NaN."""
+    inf: int
+
+
+@dataclass(frozen=True)
+class Statistics:
+    source: Place
+    step: str | None
+    tensors: tuple[TensorStatistics, ...]

@@ -28,6 +28,7 @@ class Reader:
     ) -> None:
         """Of a shard's replicas, the first that is in an `allowed` file is read."""
         self.band_bytes = band_bytes
+        self.local_gap_bytes = _LOCAL_GAP_BYTES
         self.files = files
         self.band = Buffer()
         self.other_band = Buffer()
@@ -53,7 +54,7 @@ class Reader:
         if tensor.content is not None:
             result[:] = tensor.content[: len(result)]  # It has one element.
         elif isinstance(tensor, View):
-            self._fill(tensor, box, as_array(result, box.shape, size), 0)
+            self.fill(tensor, box, as_array(result, box.shape, size), 0)
         else:
             for shard, copy in tensor.stored_pieces(box, self._allowed):
                 part = box.intersect(shard)
@@ -66,7 +67,8 @@ class Reader:
                     self._fill_from_shard(tensor, copy.file, shard, part, out)
         return result
 
-    def _fill(self, tensor: Tensor, box: Box, out: "Array", depth: int) -> None:
+    def fill(self, tensor: Tensor, box: Box, out: "Array", depth: int = 0) -> None:
+        """Like `read`, into any array of the box's shape."""
         if isinstance(tensor, View):
             if tensor.is_padded:
                 out[...] = 0
@@ -91,7 +93,7 @@ class Reader:
             self.files.read(file, tensor.name, start, bytes_of(out))
             return
         run, stride = (count * size for count in _even_runs(part, shard))
-        widest_gap = _REMOTE_GAP_BYTES if file.path.store.is_remote else _LOCAL_GAP_BYTES
+        widest_gap = _REMOTE_GAP_BYTES if file.path.store.is_remote else self.local_gap_bytes
         if stride - run > widest_gap and len(extents) == 1:
             rows = out if out.flags.c_contiguous else self._rows.array(part, size)
             offset = file.index.data_start + extents[0].offset + start
@@ -115,7 +117,7 @@ class Reader:
         is_converted = piece.scale is not None or piece.source.dtype != view.dtype
         if is_sliced and source_box.size == taken.size and not (piece.transposes or is_converted):
             # Only dims of length 1 come or go, so this reshape makes no copy.
-            self._fill(piece.source, source_box, out[place].reshape(taken.shape), depth)
+            self.fill(piece.source, source_box, out[place].reshape(taken.shape), depth)
             return
         values = self._source_values(piece.source, source_box, depth)
         values = values[index_of(piece.taken, taken, source_box)]
@@ -135,7 +137,7 @@ class Reader:
         is_held = buffer.holds == (source, box)
         values = buffer.array(box, source.dtype.size)
         if not is_held:
-            self._fill(source, box, values, depth + 1)
+            self.fill(source, box, values, depth + 1)
         buffer.holds = source, box
         return values
 

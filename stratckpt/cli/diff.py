@@ -31,8 +31,15 @@ def side_options(
     config: options.Config = None,
     no_optimizer: options.NoOptimizer = False,
     fused: options.Fused = None,
+    names: options.Names = None,
+    model_option: options.ModelOption = None,
 ) -> tuple[Reading, Reading]:
-    both = Reading(optimizer=not no_optimizer, fused=fused or ())
+    both = Reading(
+        optimizer=not no_optimizer,
+        fused=fused or (),
+        names=names.value if names else None,
+        model_options=options.parse_model_options(model_option),
+    )
     return (
         replace(both, strategy=strategy_a, step=step_a, whole=whole_a, config=config),
         replace(both, strategy=strategy_b, step=step_b, whole=whole_b),

@@ -6,12 +6,15 @@ import typer
 
 from stratckpt.cli import options
 from stratckpt.cli.convert import As, Output
+from stratckpt.cli.edits import edit_options
 from stratckpt.cli.options import Format, Resources, option, with_groups
 from stratckpt.errors import require_file_name
-from stratckpt.options import Reading
+from stratckpt.options import Edits, Reading
 
 
-@with_groups(reading=options.reading_options, resources=options.resource_options)
+@with_groups(
+    reading=options.reading_options, edits=edit_options, resources=options.resource_options
+)
 def merge(
     sources: Annotated[
         list[str],
@@ -21,6 +24,7 @@ def merge(
     ],
     output: Output,
     reading: Reading,
+    edits: Edits,
     resources: Resources,
     weights: Annotated[
         bool, option("--weights", "Merge a run's shards into whole tensors, instead of strategies.")
@@ -43,8 +47,8 @@ def merge(
     require_file_name(output)
     asked: Any = form and form.value  # Each function refuses the encodings that it cannot write.
     if not weights:
-        if reading != Reading():
-            raise typer.BadParameter("the options for reading a run go with --weights")
+        if reading != Reading() or edits:
+            raise typer.BadParameter("the options for reading and changing a run go with --weights")
         written = api.merge(sources, output, form=asked, pretty=pretty, force=force)
     elif len(sources) > 1:
         raise typer.BadParameter(f"--weights takes one run, not {len(sources)}")
@@ -55,6 +59,7 @@ def merge(
                 output,
                 form=asked,
                 reading=reading,
+                edits=edits,
                 force=force,
                 progress=progress,
                 **resources,

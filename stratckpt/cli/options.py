@@ -28,6 +28,10 @@ class Replicas(str, Enum):
     FIRST = "first"
 
 
+class NamesChoice(str, Enum):
+    MINDFORMERS = "mindformers"
+
+
 class Resources(TypedDict):
     jobs: int | None
     memory: int | None
@@ -92,6 +96,19 @@ Fused = Annotated[
         "model-parallel rank holds a part of every segment. Repeatable.",
         READING,
         "GLOB=RATIO",
+    ),
+]
+Names = Annotated[
+    NamesChoice | None,
+    option("--names", "Translate a Hugging Face model's names and row order.", READING),
+]
+ModelOption = Annotated[
+    list[str] | None,
+    option(
+        "--model-option",
+        "With --names, a key of the job's model, such as qkv_concat=true. Repeatable.",
+        READING,
+        "KEY=VALUE",
     ),
 ]
 OptShard = Annotated[
@@ -196,8 +213,12 @@ def reading_options(
             "GLOB",
         ),
     ] = None,
+    names: Names = None,
+    model_option: ModelOption = None,
 ) -> Reading:
     return Reading(
+        names=names.value if names else None,
+        model_options=parse_model_options(model_option),
         strategy=strategy,
         step=step,
         optimizer=not no_optimizer,
@@ -244,6 +265,20 @@ def parse_size(text: str, flag: str = "--memory") -> int:
     number, prefix, binary, unit = parts.groups()
     base = 1000 if unit and not binary else 1024
     return int(float(number) * base ** " KMGT".index((prefix or " ").upper()))
+
+
+def parse_model_options(given: list[str] | None) -> dict[str, object]:
+    """
+    >>> parse_model_options(["qkv_concat=True", "num_nextn_predict_layers=0"])
+    {'qkv_concat': True, 'num_nextn_predict_layers': 0}
+    """
+    options: dict[str, object] = {}
+    for text in given or ():
+        if not (parts := re.fullmatch(r"(\w+)=(?:(true|false)|([0-9]{1,9}))", text, re.IGNORECASE)):
+            message = f"{text!r} is not KEY=true, KEY=false or KEY=NUMBER"
+            raise typer.BadParameter(message, param_hint="--model-option")
+        options[parts[1]] = int(parts[3]) if parts[3] else parts[2].lower() == "true"
+    return options
 
 
 def _sharding(text: str | None) -> Literal["full", "off"] | int | None:

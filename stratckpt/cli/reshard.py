@@ -9,10 +9,11 @@ from typing import Annotated
 import typer
 
 from stratckpt.cli import options
+from stratckpt.cli.edits import edit_options
 from stratckpt.cli.options import RESOURCES, TARGET, Format, Resources, option, with_groups
 from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.errors import StratckptError, require_file_name
-from stratckpt.options import Degrees, Reading
+from stratckpt.options import Degrees, Edits, Reading
 
 _OUTPUT = "Writing"
 
@@ -22,6 +23,7 @@ class FormChoice(str, Enum):
     SAFETENSORS = "safetensors"
     UNIFIED = "unified"
     CHECKPOINT2 = "checkpoint2"
+    HUGGINGFACE = "huggingface"
 
 
 def target_options(
@@ -96,6 +98,7 @@ def counter_options(
 @with_groups(
     target=target_options,
     reading=options.reading_options,
+    edits=edit_options,
     counters=counter_options,
     resources=options.resource_options,
 )
@@ -115,10 +118,27 @@ def reshard(
     ] = None,
     target: str | Degrees | None,
     reading: Reading,
+    edits: Edits,
     counters: dict[str, float],
     resources: Resources,
     form: Annotated[
         FormChoice | None, option("--as", "The output's form, if not the source's.", _OUTPUT)
+    ] = None,
+    model: Annotated[
+        str | None,
+        option(
+            "--model",
+            "With --as huggingface, the model folder or config.json that gives the sizes, and "
+            "the tokenizer to copy.",
+            _OUTPUT,
+            "HF_DIR",
+        ),
+    ] = None,
+    part_size: Annotated[
+        str | None,
+        option(
+            "--part-size", "The size of a part. Default: 5GB, or 3GiB if unified.", _OUTPUT, "SIZE"
+        ),
     ] = None,
     keep_unlisted: Annotated[
         bool,
@@ -195,6 +215,9 @@ def reshard(
             scheduler=scheduler,
             devices=devices,
             link=link,
+            edits=edits,
+            model=model,
+            part_size=None if part_size is None else options.parse_size(part_size, "--part-size"),
             progress=progress,
             **resources,
         )

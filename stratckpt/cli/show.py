@@ -24,6 +24,9 @@ def show(
     svg: Annotated[
         str | None, option("--svg", "Save the drawing as an SVG file.", metavar="FILE")
     ] = None,
+    stats: Annotated[
+        bool, option("--stats", "Read each tensor: its range, norm, and NaN and Inf counts.")
+    ] = False,
     devices: options.Devices = None,
     force: options.Force = False,
     verbose: options.Verbose = False,
@@ -41,6 +44,9 @@ def show(
     from stratckpt.report.summary import print_rank, print_summary
     from stratckpt.storage.location import noting_inputs
 
+    if stats:
+        _show_statistics(source, param, reading, as_json=output_format is Format.JSON)
+        return
     # A summary has shards, which the drawing needs, only for tensors that a glob selects.
     glob = param or ("*" if svg else None)
     with noting_inputs():
@@ -59,6 +65,17 @@ def show(
         print_grids(summary, verbose=verbose)
     else:
         print_summary(summary, verbose=verbose)
+
+
+def _show_statistics(source: str, param: str | None, reading: Reading, *, as_json: bool) -> None:
+    from stratckpt import api
+    from stratckpt.report.console import fields_of, print_json
+    from stratckpt.report.inspection import print_statistics
+    from stratckpt.report.progress import progress_bar
+
+    with progress_bar() as progress:
+        found = api.statistics(source, param=param, reading=reading, progress=progress)
+    print_json(fields_of(found)) if as_json else print_statistics(found)
 
 
 def _save_drawing(summary: "Summary", name: str, *, force: bool) -> None:

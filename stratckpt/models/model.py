@@ -31,15 +31,16 @@ class Parameter(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Model:
     family: Family
-    keys: Mapping[str, Any]
-    """In the spelling of `usual_keys`."""
+    given: Mapping[str, Any]
+    """The keys that were stated, in the spelling of `usual_keys`."""
     trainer: Trainer = "graph"
+    has_default_sizes: bool = True
 
     @classmethod
     def from_keys(cls, keys: Mapping[str, Any], trainer: Trainer = "graph") -> "Model | None":
         """From a job's model keys, over its config.json's. None for an unknown family."""
         family = family_named(keys.get("model_type") or keys.get("type"))
-        return cls(family, {**family.defaults, **usual_keys(keys)}, trainer) if family else None
+        return cls(family, usual_keys(keys), trainer) if family else None
 
     @classmethod
     def from_names(cls, names: Collection[str]) -> "Model | None":
@@ -55,10 +56,17 @@ class Model:
         present = tails.union(names)
         shown = options_shown([w for w in _all_weights(family) if w.name in present])
         trainer: Trainer = "pynative" if shown.pop("pynative", False) else "graph"
-        return cls(family, {"tie_word_embeddings": True, **shown}, trainer)
+        return cls(family, {"tie_word_embeddings": True, **shown}, trainer, has_default_sizes=False)
 
     def with_keys(self, keys: Mapping[str, Any]) -> "Model":
-        return replace(self, keys={**self.keys, **usual_keys(keys)})
+        return replace(self, given={**self.given, **usual_keys(keys)})
+
+    @cached_property
+    def keys(self) -> dict[str, Any]:
+        """With the family's defaults."""
+        defaults = self.family.defaults.items()
+        kept = {key: v for key, v in defaults if self.has_default_sizes or isinstance(v, bool)}
+        return {**kept, **self.given}
 
     @cached_property
     def sizes(self) -> Sizes:

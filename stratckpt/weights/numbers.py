@@ -60,5 +60,10 @@ def magnitude(raw: Array, dtype: DType) -> Array:
         return np.asarray(np.abs(values.astype(np.result_type(values, np.float64))))
 
 
+def is_decodable(dtype: DType) -> bool:
+    """False where an element here is a byte that packs several values."""
+    return dtype.name != INT4.name
+
+
 def is_floating(dtype: DType) -> bool:
     return dtype.code.startswith(("F", "BF", "C"))

@@ -7,7 +7,7 @@ from stratckpt.errors import warn
 from stratckpt.forms.form import Request
 from stratckpt.forms.opening import SINGLE, open_run
 from stratckpt.forms.saves import rank_folders, weights_folder
-from stratckpt.options import Reading
+from stratckpt.options import Edits, Reading
 from stratckpt.planning.plan import note_strings
 from stratckpt.planning.targeting import Targeting
 from stratckpt.results import Written
@@ -17,8 +17,8 @@ from stratckpt.strategy.files import PIPELINE_LINKS
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import counted
-from stratckpt.views.fusion import Fusion
 from stratckpt.weights.files import weight_format_for
+from stratckpt.workflows.viewing import Models, view
 from stratckpt.writing.output import LooseFiles
 from stratckpt.writing.safety import save_document
 from stratckpt.writing.sequence import Execution, write
@@ -60,18 +60,18 @@ def merge_weights(
     output: Location,
     asked: str | None,
     reading: Reading,
+    edits: Edits,
     execution: Execution,
     *,
     force: bool,
 ) -> Written:
     source = open_run(run, reading)
     file_format = weight_format_for(output, asked, source.format)
-    viewed = source.from_first_copies(all_tensors=reading.replicas == "first")
-    fusion = Fusion.parse(viewed, reading.fused, reading.fused_fixed)
-    assignment = Targeting(viewed, reading, fusion).unsharded()
-    fusion.require_fused_order()
-    note_strings(viewed.strings, file_format)
-    plan = SINGLE.plan(Request(viewed, assignment, file_format), str(output))
+    viewed = view(source, reading, edits, Models())
+    assignment = Targeting(viewed.checkpoint, reading, viewed.fusion).unsharded()
+    viewed.fusion.require_fused_order()
+    note_strings(source.strings, file_format)
+    plan = SINGLE.plan(Request(viewed.checkpoint, assignment, file_format), str(output))
     write(source, plan, plan.tasks, LooseFiles(plan, force=force), reading, execution)
     tensors = counted(len(assignment.entries[0]), "tensor")
     return Written((output.public,), plan.tasks[0].size, tensors)

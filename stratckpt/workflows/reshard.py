@@ -11,14 +11,14 @@ from stratckpt.errors import StratckptError
 from stratckpt.forms.form import Request
 from stratckpt.forms.opening import form_named, occupants, open_run
 from stratckpt.jobs.derivation.setting import setting_of
-from stratckpt.options import Degrees, Reading, StrPath
+from stratckpt.options import Degrees, Edits, Reading, StrPath
 from stratckpt.planning.plan import Plan, Task, note_strings
 from stratckpt.planning.targeting import Targeting
 from stratckpt.results import FormName, RankPlan, Resharded
 from stratckpt.storage.location import Location
 from stratckpt.text import numbered, some
-from stratckpt.views.fusion import Fusion
 from stratckpt.workflows.target import Target
+from stratckpt.workflows.viewing import Models, Viewed, view, view_as_huggingface
 from stratckpt.writing.folder import OutputFolder
 from stratckpt.writing.sequence import Execution, Outcome, write
 
@@ -35,12 +35,13 @@ class Writing:
     keep_unlisted: bool = False
     remove_redundancy: bool = False
     force: bool = False
+    edits: Edits = field(default_factory=Edits)
+    model: Location | None = None
+    part_size: int | None = None
 
     def __post_init__(self) -> None:
-        if self.to is None and self.form is None:
-            raise StratckptError(
-                "there is no target", hint="give --to STRATEGY, degrees such as --mp 2, or --as"
-            )
+        if self.part_size is not None and self.part_size < 1:
+            raise StratckptError(f"--part-size is {self.part_size}; expected at least 1 byte")
         if self.form not in (None, *get_args(FormName)):
             raise StratckptError(f"form is {self.form!r}; expected {some(get_args(FormName), 9)}")
 
@@ -49,6 +50,10 @@ def reshard(
     run: Location, output: Location | None, reading: Reading, writing: Writing, execution: Execution
 ) -> Resharded:
     """A dry run needs no output."""
+    if not (writing.to or writing.form or writing.edits or reading.names):
+        raise StratckptError(
+            "there is no target", hint="give --to JOB, degrees such as --mp 2, or --as"
+        )
     path = run.absolute() if execution.scheduler else run  # A cluster's workers start elsewhere.
     source = open_run(path, reading, in_part=writing.ranks is not None)
     target = Target.of(source, writing.to, writing.form, reading)
@@ -56,19 +61,32 @@ def reshard(
     if writing.remove_redundancy and target.form != "checkpoint2":
         raise StratckptError("--remove-redundancy goes with --as checkpoint2")
 
-    viewed = source.from_first_copies(all_tensors=reading.replicas == "first")
-    viewed = with_counters(viewed, writing.counters)
-
-    strategy, derivation = target.place(viewed)
-    fusion = Fusion.parse(viewed, reading.fused, reading.fused_fixed)
-    targeting = Targeting(viewed, reading, fusion, keep_unlisted=writing.keep_unlisted)
+    viewed = _view(source, target, reading, writing, output)
+    strategy, derivation = target.place(viewed.checkpoint)
+    tensors = with_counters(viewed.fitted_to(strategy), writing.counters)
+    targeting = Targeting(tensors, reading, viewed.fusion, keep_unlisted=writing.keep_unlisted)
     assignment = targeting.assign(strategy) if form.is_sharded else targeting.unsharded()
-    fusion.require_fused_order()
+    viewed.fusion.require_fused_order()
 
-    request = Request(viewed, assignment, target.form, writing.remove_redundancy)
+    tensors = replace(tensors, recorded={**tensors.recorded, **viewed.known()})
+    request = Request(
+        tensors, assignment, target.form, writing.remove_redundancy, writing.part_size
+    )
     plan = form.plan(request)
+    plan = replace(plan, opening={**plan.opening, **viewed.documents})
     result = write_folder(source, request, plan, output, reading, writing, execution)
     return replace(result, derivation=derivation)
+
+
+def _view(
+    source: Checkpoint, target: Target, reading: Reading, writing: Writing, output: Location | None
+) -> Viewed:
+    models = Models()
+    if target.form != "huggingface":
+        return view(source, reading, writing.edits, models)
+    if output and writing.model and output.resolve() == writing.model.resolve():
+        raise StratckptError("the output is the --model folder", where=output, hint="pick another")
+    return view_as_huggingface(source, reading, writing.edits, models, writing.model)
 
 
 def write_folder(
@@ -93,6 +111,8 @@ def write_folder(
         "optimizer": reading.optimizer,
         "fused": list(reading.fused),
         "fused_fixed": list(reading.fused_fixed),
+        "names": reading.names,
+        "edits": asdict(writing.edits),
     }
     about = {
         "source": str(source.path.absolute()),

@@ -17,13 +17,17 @@ from stratckpt.core.box import Box
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault
 from stratckpt.forms.opening import open_run
-from stratckpt.options import Reading
+from stratckpt.models import Model
+from stratckpt.models.huggingface import has_huggingface_names
+from stratckpt.options import Edits, Reading
 from stratckpt.progress import Progress
 from stratckpt.results import TensorDiff, ValueDiff
 from stratckpt.storage.location import Location
 from stratckpt.text import dims
+from stratckpt.views.edits import parameter_names
 from stratckpt.views.fusion import Fusion, model_layout
 from stratckpt.weights import numbers
+from stratckpt.workflows.viewing import Models, view
 
 Side = tuple[Location, Reading]
 
@@ -59,12 +63,15 @@ def compare_values(
     workers: Workers,
     progress: Progress,
 ) -> ValueDiff:
-    a, b = (open_run(path, replace(how, allow_missing=True)) for path, how in (side_a, side_b))
+    saved = [open_run(path, replace(how, allow_missing=True)) for path, how in (side_a, side_b)]
+    a, b = _translated(saved[0], side_a[1]), _translated(saved[1], side_b[1])
     known = {name for run in (a, b) for name in (*run.tensors, *run.strings)}
     if glob is not None:
         names.require_match(glob, known, "--param")
     chosen = {name for name in known if glob is None or names.selects(glob, name, known)}
 
+    if a is not saved[0] or b is not saved[1]:  # Hugging Face has no counters or optimizer state.
+        chosen = chosen & (_weight_names(a) | _weight_names(b))
     differences = [found for name in chosen if (found := _by_headers(name, a, b))]
     settled = {difference.name for difference in differences}
     pairs = [
@@ -75,7 +82,9 @@ def compare_values(
     for run, (_, reading) in ((a, side_a), (b, side_b)):
         differences += _between_replicas(run, chosen, reading, workers, progress)
 
-    fusion = Fusion.parse(a, side_a[1].fused, side_a[1].fused_fixed)
+    # Rows move only as the options say, since a record would hide a wrong --fused-fixed.
+    fusion = Fusion(replace(a, recorded={}), side_a[1])
+    fusion.require_matches()
     regrouped = [(fusion.regrouped(x, model_layout(b, y)), y) for x, y in pairs]
     workers = workers.near(a.path, b.path)
     bands = (_Band(x, y, box) for x, y in regrouped for box in workers.bands(x))
@@ -90,6 +99,13 @@ def compare_values(
         differences.append(_summed(list(mismatches)))
     differences.sort(key=lambda difference: names.natural_order(difference.name))
     return ValueDiff(tuple(differences), len(chosen & a.tensors.keys() & b.tensors.keys()), total)
+
+
+def _translated(run: Checkpoint, reading: Reading) -> Checkpoint:
+    """With --names, a side that has Hugging Face's names is seen under MindFormers'."""
+    if reading.names and has_huggingface_names(run.names):
+        return view(run, reading, Edits(), Models()).checkpoint
+    return run
 
 
 def _by_headers(name: str, a: Checkpoint, b: Checkpoint) -> TensorDiff | None:
@@ -113,6 +129,12 @@ def _by_headers(name: str, a: Checkpoint, b: Checkpoint) -> TensorDiff | None:
     if x.dtype != y.dtype:
         return TensorDiff(name, "dtype", f"{x.dtype.name} → {y.dtype.name}")
     return None
+
+
+def _weight_names(run: Checkpoint) -> frozenset[str]:
+    model = Model.from_names(run.names)
+    roles = {name: model.weight(name) if model else None for name in parameter_names(run)}
+    return frozenset(name for name, role in roles.items() if not (role and role.is_counter))
 
 
 def _are_equal_counters(name: str, a: Checkpoint, b: Checkpoint) -> bool:

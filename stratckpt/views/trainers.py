@@ -1,0 +1,130 @@
+"""A run, seen under the names and shapes of a job that spells the same model otherwise.
+
+That is the other trainer, or the same one with another `mla_qkv_concat` or `qkv_concat`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from stratckpt.checkpoint.checks.coverage import require_seen
+from stratckpt.checkpoint.model import Checkpoint, Tensor
+from stratckpt.errors import StratckptError, warn
+from stratckpt.models import Model, Parameter, Trainer
+from stratckpt.models.huggingface import segments_of
+from stratckpt.text import some
+from stratckpt.views.building import renamed
+from stratckpt.views.fusion import Fusion
+from stratckpt.views.hub import require_shapes
+from stratckpt.views.segments import assembled, default_groups, restacked, taken_apart
+
+_NAMING = ("qkv_concat", "mla_qkv_concat")
+_MASTER = "main_param."
+
+
+def as_saved(source: Checkpoint, wanted: Model, trainer: Trainer) -> Model | None:
+    """`wanted`, spelt as the source spells it. None if there is nothing to translate."""
+    named = Model.from_names(source.names)
+    if named is None or named.family.layer_prefix != wanted.family.layer_prefix:
+        return None
+    shown = {option: named.keys[option] for option in _NAMING if option in named.given}
+    model = replace(wanted.with_keys(shown), trainer=trainer)
+    is_same = all(model.holds(word) == wanted.holds(word) for word in ("pynative", *_NAMING))
+    return None if is_same else model
+
+
+def translated(
+    source: Checkpoint, saved: Model, wanted: Model, fusion: Fusion, dtype: str | None
+) -> Checkpoint:
+    """Optimizer state moves with its parameter. Tensors of no known role stay as they are."""
+    require_seen(source, list(source.unseen))
+    old, new = saved.require_parameters(), wanted.require_parameters()
+    shapes = {name: p.shape for name, p in old.items() if name in source.tensors}
+    require_shapes(source.tensors, shapes, "the job", source.path)
+    result: dict[str, Tensor] = {}
+    by_prefix: dict[str, dict[str, Tensor]] = {}
+    counters = []
+    for name, tensor in source.tensors.items():
+        owner = source.parameter_of(name)
+        weight = saved.weight(owner)
+        if weight and weight.is_counter and owner not in new:
+            counters.append(name)
+        elif owner in old and name.endswith(owner) and tensor.shape == old[owner].shape:
+            by_prefix.setdefault(name.removesuffix(owner), {})[owner] = tensor
+        else:
+            result[name] = tensor
+    if counters:
+        warn(f"the routers' statistics start again from zero: {some(counters, 1)}")
+    _settle_masters(by_prefix, old, saved, wanted, dtype, source)
+    for prefix, tensors in by_prefix.items():
+        for name, tensor in _respelt(tensors, saved, wanted, fusion).items():
+            result[prefix + name] = renamed(tensor, prefix + name)
+    is_same = {n: t.shape for n, t in result.items()} == {
+        n: t.shape for n, t in source.tensors.items()
+    }
+    return replace(source, tensors=result, strategy=source.strategy if is_same else None)
+
+
+def _respelt(
+    tensors: Mapping[str, Tensor], saved: Model, wanted: Model, fusion: Fusion
+) -> dict[str, Tensor]:
+    """Two spellings of a parameter are matched by the Hugging Face tensors that they join."""
+    old = saved.require_parameters()
+    new = {tuple(segments_of(p, wanted)): p for p in wanted.require_parameters().values()}
+    result: dict[str, Tensor] = {}
+    segments: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        parameter = old[name]
+        if parameter.weight.is_counter:
+            result[name] = tensor
+        elif same := new.get(tuple(segments_of(parameter, saved))):
+            experts = wanted.sizes.experts if same.weight.is_routed else 0
+            result[same.name] = restacked(tensor, experts, len(same.shape)) if experts else tensor
+        else:
+            groups = default_groups(parameter, saved)
+            groups = fusion.groups_now(tensor, groups) if parameter.weight.groups else groups
+            segments |= {one.name: one for one in taken_apart(tensor, parameter, saved, groups)}
+    for names, parameter in new.items():
+        if segments.keys() >= set(names):
+            result[parameter.name] = assembled(parameter, wanted, segments)
+            segments = {name: one for name, one in segments.items() if name not in names}
+    if segments:
+        raise StratckptError(f"the job has no parameter for {some(list(segments))}")
+    return result
+
+
+def _settle_masters(
+    by_prefix: dict[str, dict[str, Tensor]],
+    old: Mapping[str, Parameter],
+    saved: Model,
+    wanted: Model,
+    dtype: str | None,
+    source: Checkpoint,
+) -> None:
+    """Only the pynative trainer keeps a float32 master of each 16-bit weight."""
+    weights = by_prefix.get("", {})
+    if (saved.trainer, wanted.trainer) == ("pynative", "graph") and _MASTER in by_prefix:
+        if dtype != "float32":
+            raise StratckptError(
+                f"it has 16-bit weights with float32 masters ({_MASTER}*), and the graph trainer "
+                "keeps only one of the two",
+                where=source.path,
+                hint="--dtype float32 takes the masters as the weights; "
+                f"--exclude '{_MASTER}*' keeps the 16-bit ones",
+            )
+        weights |= by_prefix.pop(_MASTER)
+    elif (saved.trainer, wanted.trainer) == ("graph", "pynative") and _MASTER not in by_prefix:
+        as_wanted = replace(saved, trainer="pynative")
+        is_narrow = next(iter(old.values())).dtype != "float32"
+        trained = {name for prefix, state in by_prefix.items() if prefix for name in state}
+        masters = {
+            name: tensor
+            for name, tensor in weights.items()
+            if is_narrow and name in trained and not as_wanted.keeps_float32(old[name].weight)
+        }
+        if narrow := [name for name, tensor in masters.items() if tensor.dtype.code != "F32"]:
+            raise StratckptError(
+                f"the pynative trainer needs a float32 master of {some(narrow, 1)}",
+                where=source.path,
+                hint="--no-optimizer writes the weights alone",
+            )
+        by_prefix[_MASTER] = masters
