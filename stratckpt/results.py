@@ -19,10 +19,20 @@ class Setting:
     mp: int
     pp: int
     opt_shard: Literal["full", "off"] | int
+    ep: int = 1
+    cp: int = 1
+    interleave: int = 1
+    """How many chunks of layers each stage has."""
 
     def __str__(self) -> str:
         optimizer = "" if self.opt_shard == "off" else f", optimizer sharding {self.opt_shard}"
-        return f"dp {self.dp}, mp {self.mp}, pp {self.pp}{optimizer}"
+        return self.degrees + optimizer
+
+    @property
+    def degrees(self) -> str:
+        rarer = {"ep": self.ep, "cp": self.cp, "interleave": self.interleave}
+        others = "".join(f", {name} {count}" for name, count in rarer.items() if count > 1)
+        return f"dp {self.dp}, mp {self.mp}, pp {self.pp}{others}"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from stratckpt.errors import StratckptError
 from stratckpt.workflows.validate.registry import RULES, Rule
-from stratckpt.workflows.validate.rules import files, groups, layouts, operators, runs, stages  # noqa: F401
+from stratckpt.workflows.validate.rules import (  # noqa: F401
+    files,
+    groups,
+    jobs,
+    layouts,
+    operators,
+    runs,
+    stages,
+)
 
 FAMILIES = {
     "FIL": "Files",
@@ -16,6 +24,7 @@ FAMILIES = {
     "GRP": "Communication groups",
     "RUN": "Runs",
     "DAT": "Data (--deep)",
+    "JOB": "Jobs",
 }
 
 
