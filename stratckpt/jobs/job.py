@@ -136,10 +136,8 @@ class Job:
     def model(self) -> Model | None:
         """None for an unknown family."""
         model = Model.from_keys(self.model_keys, self.trainer)
-        if model and self.lacks_model_folder:  # Its sizes would have replaced the family's.
-            options = {key: value for key, value in model.keys.items() if type(value) is not int}
-            return replace(model, keys=options | self.model_keys)
-        return model
+        # A missing config.json would have replaced the family's sizes.
+        return model and replace(model, has_default_sizes=not self.lacks_model_folder)
 
     def model_among(self, names: Collection[str]) -> Model | None:
         """Where only the missing config.json names the family, parameter names may show it."""

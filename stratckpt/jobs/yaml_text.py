@@ -63,7 +63,7 @@ class _Node:
 class _LastKeyWins(SafeConstructor):
     """As in PyYAML, which MindFormers reads with."""
 
-    def check_mapping_key(self, *_: object) -> bool:  # type: ignore[override]
+    def check_mapping_key(self, *_: object) -> bool:
         return True
 
 
@@ -203,7 +203,9 @@ class YamlText:
             node.children[step], node.end = child, child.end
             node.size += child.size
             if node.size > MAX_VALUES:
-                message = f"with its aliases expanded, it is past the limit of {MAX_VALUES:,} values"
+                message = (
+                    f"with its aliases expanded, it is past the limit of {MAX_VALUES:,} values"
+                )
                 raise self._error(message, event.start_mark.line)
         if not node.is_block:
             node.end = event.end_mark.index
