@@ -12,12 +12,32 @@ from stratckpt.progress import Progress
 
 __version__ = "0.1.0"
 __all__ = [
+    "Candidate",
+    "Change",
     "Degrees",
+    "Derivation",
     "Edits",
+    "Finding",
+    "OperatorStrategy",
     "Progress",
+    "RankPlan",
     "Reading",
+    "Resharded",
+    "Setting",
+    "Severity",
+    "Shard",
+    "StageSummary",
+    "Statistics",
     "StratckptError",
     "StratckptWarning",
+    "StrategyDiff",
+    "Summary",
+    "TensorDiff",
+    "TensorLayout",
+    "TensorStatistics",
+    "Validation",
+    "ValueDiff",
+    "Written",
     "convert",
     "derive",
     "describe",
@@ -47,10 +67,35 @@ if TYPE_CHECKING:
         statistics,
         validate,
     )
+    from stratckpt.findings import Finding, Severity
+    from stratckpt.results import (
+        Candidate,
+        Change,
+        Derivation,
+        OperatorStrategy,
+        RankPlan,
+        Resharded,
+        Setting,
+        Shard,
+        StageSummary,
+        Statistics,
+        StrategyDiff,
+        Summary,
+        TensorDiff,
+        TensorLayout,
+        TensorStatistics,
+        Validation,
+        ValueDiff,
+        Written,
+    )
 else:
 
     def __getattr__(name: str) -> object:
-        """The functions load numpy and protobuf, which `stratckpt --help` can do without."""
-        if name not in __all__:
-            raise AttributeError(f"module 'stratckpt' has no attribute {name!r}")
-        return getattr(import_module("stratckpt.api"), name)
+        """Functions and result types load on first use, so that `stratckpt --help` stays quick."""
+        for module in ("findings", "results", "api") if name in __all__ else ():
+            if member := getattr(import_module(f"stratckpt.{module}"), name, None):
+                return member
+        raise AttributeError(f"module 'stratckpt' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -6,83 +6,14 @@ name becomes the keyword that does the same.
 
 import copyreg
 import errno
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
-_ON_COMMAND_LINE = ContextVar("on_command_line", default=False)
-_SAME_NAME = [
-    "config",
-    "devices",
-    "dp",
-    "cp",
-    "ep",
-    "mp",
-    "pp",
-    "dtype",
-    "exclude",
-    "fused",
-    "fused-fixed",
-    "include",
-    "interleave",
-    "jobs",
-    "like",
-    "memory",
-    "model",
-    "names",
-    "offset",
-    "opt-exclude",
-    "opt-shard",
-    "param",
-    "part-size",
-    "rank",
-    "ranks",
-    "rename",
-    "replicas",
-    "scheduler",
-    "shapes-from",
-    "stage-layers",
-    "step",
-    "strategy",
-    "to",
-    "vocab",
-    "atol",
-    "rtol",
-]
-_SWITCHES = [
-    "allow-missing",
-    "deep",
-    "dry-run",
-    "force",
-    "keep-unlisted",
-    "link",
-    "pretty",
-    "remove-redundancy",
-    "strict",
-    "whole",
-]
-_KEYWORDS = {
-    **{flag: f"{flag.replace('-', '_')}=" for flag in _SAME_NAME},
-    **{flag: f"{flag.replace('-', '_')}=True" for flag in _SWITCHES},
-    "as": "form=",
-    "counter": "counters=",
-    "global-batch-size": "counters=global_batch_size:",
-    "model-option": "model_options=",
-    "no-optimizer": "optimizer=False",
-    "no-verify": "verify=False",
-    "opt-threshold": "opt_threshold_kib=",
-    "values": "diff_values()",
-    "weights": "merge_weights()",
-}
-# A command in backticks stays as it is. The second group is a value, as in `--replicas first`.
-_FLAG = re.compile(
-    r"`[^`]*`|(?<![\w/.-])--([a-z]+(?:-[a-z]+)*)(?![\w/-])"
-    r"( (?:[0-9][0-9_]*|[A-Z]+|first|full|json|protobuf|ckpt|safetensors|checkpoint2|unified"
-    r"|huggingface|mindformers)\b(?!=))?"
-)
+from stratckpt.keywords import as_keywords
+
+_is_on_command_line = False  # Not a ContextVar, which worker threads would not inherit.
 
 
 class StratckptError(Exception):
@@ -134,16 +65,17 @@ def concerning(path: object) -> Iterator[None]:
 @contextmanager
 def on_command_line() -> Iterator[None]:
     """Within this, messages keep their flags."""
-    token = _ON_COMMAND_LINE.set(True)
+    global _is_on_command_line
+    before, _is_on_command_line = _is_on_command_line, True
     try:
         yield
     finally:
-        _ON_COMMAND_LINE.reset(token)
+        _is_on_command_line = before
 
 
 @contextmanager
 def as_stratckpt_error() -> Iterator[None]:
-    """The way out for every failure, so that callers have one type to catch.
+    """Turn a system error into a `StratckptError`, and word either for the caller.
 
     A closed pipe is not a failure, and passes through.
     """
@@ -165,21 +97,4 @@ def as_stratckpt_error() -> Iterator[None]:
 
 
 def _for_caller(text: str) -> str:
-    """
-    >>> _for_caller("--force replaces it; or pick a --step, or give --replicas first")
-    "force=True replaces it; or pick a step=, or give replicas='first'"
-    """
-    return text if _ON_COMMAND_LINE.get() else _FLAG.sub(_keyword, text)
-
-
-def _keyword(found: re.Match[str]) -> str:
-    keyword, value = _KEYWORDS.get(found[1]), found[2] or ""
-    if keyword is None:
-        return found[0]
-    if not keyword.endswith(("=", ":")):
-        return keyword + value
-    value = repr(value.strip()) if value.islower() or "_" in value else value.strip()
-    if keyword.endswith(":"):
-        name, _, key = keyword[:-1].partition("=")
-        return f"{name}={{{key!r}: {value or '…'}}}"
-    return keyword + value
+    return text if _is_on_command_line else as_keywords(text)

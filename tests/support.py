@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from stratckpt.cli.app import app
@@ -98,6 +99,14 @@ def cli(*args, code=0, stdin=None):
     assert "internal error" not in outcome.err, outcome.err
     assert code is None or outcome.code == code, outcome
     return outcome
+
+
+def all_commands(group=None, words=()):
+    """The program and each command below it, after the words that call it."""
+    group = group or typer.main.get_command(app)
+    yield words, group
+    for name, member in getattr(group, "commands", {}).items():
+        yield from all_commands(member, (*words, name))
 
 
 def assert_golden(name, text):

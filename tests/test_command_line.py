@@ -1,25 +1,22 @@
 """What all commands share: help, usage errors, --debug, and options that do not apply."""
 
 import re
+from dataclasses import replace
 
 import pytest
-import typer
 
-from stratckpt.cli.app import app
-from tests.support import RUNS, cli, fails
+from stratckpt import Finding, Severity, Validation
+from stratckpt.report import findings
+from tests.support import RUNS, all_commands, cli, fails
 
 RUN = RUNS["dp2_mp4_opt"]
 STRATEGIES = RUN / "strategy"
 FILE = STRATEGIES / "ckpt_strategy_rank_0.ckpt"
 
 
-def commands(command, *words):
-    yield pytest.param(words, command, id=" ".join(("stratckpt", *words)))
-    for name, member in getattr(command, "commands", {}).items():
-        yield from commands(member, *words, name)
-
-
-@pytest.mark.parametrize(("words", "command"), list(commands(typer.main.get_command(app))))
+@pytest.mark.parametrize(
+    ("words", "command"), [pytest.param(*one, id=" ".join(one[0])) for one in all_commands()]
+)
 def test_help_is_whole_and_clean_at_80_columns(words, command):
     page = cli(*words, "--help").out
     assert max(map(len, page.splitlines())) <= 80
@@ -110,3 +107,17 @@ def test_a_dry_run_needs_no_output():
 def test_a_folder_for_one_file_asks_for_a_file_name(args, tmp_path):
     fails(*args, f"{tmp_path}/new/", saying="add a file name")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_findings_line_is_in_every_format(capsys):
+    finding = Finding("JOB001", "rule", Severity.ERROR, "job.yaml", "", "wrong", 1, 2, "", line=12)
+    validation = Validation((finding, replace(finding, line=30)), ("job.yaml",))
+    for printer, place in [
+        (findings.print_text, "job.yaml:{}: error JOB001"),
+        (findings.print_github, "::error file=job.yaml,line={},title=JOB001"),
+        (findings.print_junit, 'file="job.yaml" line="{}"'),
+    ]:
+        printer(validation)
+        printed = capsys.readouterr().out
+        assert place.format(12) in printed
+        assert place.format(30) in printed

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import EXAMPLES, ROOT, assert_golden, cli
+from tests.support import EXAMPLES, ROOT, Outcome, assert_golden, cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -36,9 +36,13 @@ def pages_with(language):
 
 @pages_with("console")
 def test_commands_print_what_is_shown(page):
-    for example in "".join(blocks(page, "console")).split("$ stratckpt ")[1:]:
-        command, *shown = example.splitlines()
-        outcome = cli(*shlex.split(command), code=None)
+    for example in re.split(r"(?m)^\$ ", "".join(blocks(page, "console")))[1:]:
+        command, *shown = example.replace("\\\n", "").splitlines()
+        if not command.startswith("stratckpt "):
+            printed = subprocess.check_output(command, shell=True, text=True)
+            outcome = Outcome(0, printed, "")
+        else:
+            outcome = cli(*shlex.split(command)[1:], code=None)
         pattern = "".join("(.*\n)*" if line == "..." else f"{re.escape(line)}\n" for line in shown)
         assert re.fullmatch(pattern, outcome.err + outcome.out), (command, outcome)
         assert outcome.code < 2 or shown[0].startswith("error:"), (command, outcome)
@@ -79,5 +83,6 @@ def test_the_git_driver_works():
         git diff
     """
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    shown = subprocess.check_output(["sh", "-ec", script], env={"PATH": path}, text=True)
+    environment = {"PATH": path, "PYTHONPATH": str(ROOT)}
+    shown = subprocess.check_output(["sh", "-ec", script], env=environment, text=True)
     assert "layers.{0..3}.*: added" in shown and "embedding.table: 4×1 → 2×1" in shown

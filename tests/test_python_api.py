@@ -1,15 +1,20 @@
+import ast
 import inspect
 import json
 import pickle
+import re
+import shutil
 import subprocess
 import sys
+from enum import Enum
 
 import pytest
 
 import stratckpt
-from stratckpt import Degrees, Reading, StratckptError, compat
+from stratckpt import Degrees, Reading, StratckptError, compat, options, results
+from stratckpt.keywords import as_keywords
 from tests import naive
-from tests.support import RUNS, assert_golden
+from tests.support import ROOT, RUNS, all_commands, assert_golden, fails
 
 pytestmark = pytest.mark.filterwarnings("ignore::stratckpt.StratckptWarning")
 PAIRS = [
@@ -23,15 +28,83 @@ def saved(name):
     return naive.load_run(RUNS[name], accumulators=False)
 
 
+def shown(default):
+    is_plain = type(default).__module__ == "builtins"
+    is_empty = not is_plain and vars(default) == vars(type(default)())
+    return f"{type(default).__name__}()" if is_empty else repr(default)
+
+
+def surface_of(member):
+    """Each parameter, with its position and default, and each other public attribute."""
+    yield ""
+    is_constant = isinstance(member, type) and issubclass(member, Enum | Warning)
+    parameters = {} if is_constant else inspect.signature(member).parameters
+    for position, one in enumerate(parameters.values()):
+        default = "" if one.default is one.empty else f"={shown(one.default)}"
+        place = "*" if one.kind is one.KEYWORD_ONLY else position
+        yield f"({one.name}{default}) {place}"
+    if isinstance(member, type):
+        names = getattr(member, "__members__", vars(member))
+        yield from (f".{name}" for name in names if name[0] != "_" and name not in parameters)
+
+
 def test_the_public_surface_changes_only_on_purpose():
-    lines = []
-    for module in (stratckpt, compat):
-        for name in module.__all__:
-            member = getattr(module, name)
-            is_error = isinstance(member, type) and issubclass(member, Exception)
-            names = [] if is_error else inspect.signature(member).parameters
-            lines.append(f"{module.__name__}.{name}({', '.join(names)})\n")
-    assert_golden("api.txt", "".join(lines))
+    """A result's fields are its constructor's parameters. `*` marks the keyword-only ones."""
+    lines = [
+        f"{module.__name__}.{name}{detail}\n"
+        for module in (stratckpt, compat)
+        for name in module.__all__
+        for detail in surface_of(getattr(module, name))
+    ]
+    assert_golden("api.txt", "".join(sorted(lines)))
+
+
+@pytest.mark.parametrize("module", [results, options])
+def test_every_result_and_option_type_imports_from_the_package(module):
+    for name, member in inspect.getmembers(module, inspect.isclass):
+        if member.__module__ == module.__name__ and not name.startswith("_"):
+            assert getattr(stratckpt, name) is member
+
+
+def test_errors_and_warnings_name_keywords_in_python_and_flags_in_a_shell(tmp_path):
+    run, output = RUNS["dp2_mp4"], tmp_path / "s.json"
+    with pytest.warns(stratckpt.StratckptWarning, match=r"`convert\(shapes_from=…\)` supplies"):
+        stratckpt.merge(run, output)
+    with pytest.raises(StratckptError, match="hint: force=True replaces it"):
+        stratckpt.merge(run, output)
+    fails("merge", run, "-o", output, saying="hint: --force replaces it")
+    with pytest.raises(StratckptError, match=r"give Reading\(strategy=…\); or Reading\(whole=True"):
+        stratckpt.merge_weights(
+            shutil.copytree(run / "checkpoint", tmp_path / "a"), tmp_path / "w.ckpt"
+        )
+
+
+def messages_of(source):
+    tree = ast.parse(source.read_text())
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    return [node.value for node in constants if node not in docstrings and type(node.value) is str]
+
+
+def test_every_flag_in_a_message_becomes_a_keyword_that_exists():
+    """If this fails, stratckpt/keywords.py needs a line for the flag."""
+    members = (getattr(stratckpt, name) for name in stratckpt.__all__)
+    functions = [member for member in members if inspect.isfunction(member)]
+    keywords = {name for function in functions for name in inspect.signature(function).parameters}
+    only_for_the_shell = {"cli", "report", "operators", "keywords.py"}
+    flags = {
+        flag
+        for source in (ROOT / "stratckpt").rglob("*.py")
+        if only_for_the_shell.isdisjoint(source.relative_to(ROOT).parts)
+        for message in messages_of(source)
+        for flag in re.findall(r"(?<![\w-])--[a-z][a-z-]+", re.sub("`stratckpt [^`]*", "", message))
+    }
+    flags &= {flag for _, one in all_commands() for param in one.params for flag in param.opts}
+    assert len(flags) > 20
+    for flag in flags:
+        owner, keyword = re.match(r"(?:(\w+)\()?(\w*)", as_keywords(flag)).groups()
+        known = inspect.signature(getattr(stratckpt, owner)).parameters if owner else keywords
+        assert keyword in known or (owner and not keyword), flag
 
 
 def test_functions_take_strings_and_report_progress(tmp_path):

@@ -21,6 +21,7 @@ class _Program(Group):
         "merge": "stratckpt.cli.merge",
         "rules": "stratckpt.cli.validate",
         "infer": "stratckpt.cli.infer",
+        "git-diff": "stratckpt.cli.git_diff",
     }
 
     def make_context(self, *args: Any, **kwargs: Any) -> Any:

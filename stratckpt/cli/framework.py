@@ -66,7 +66,7 @@ class _LazyCommands(Mapping[str, Any]):
         self._modules = modules
 
     def __getitem__(self, name: str) -> Any:
-        member = getattr(import_module(self._modules[name]), name)
+        member = getattr(import_module(self._modules[name]), name.replace("-", "_"))
         return member if isinstance(member, Group) else _built(member, Command)
 
     def __iter__(self) -> Iterator[str]:

@@ -43,7 +43,9 @@ def _reshard(given: Given) -> Unused:
 def _show(given: Given) -> Unused:
     yield from _without_weights(given, "source", *_FOR_RUNS)
     yield from _verbose_json(given)
-    if "--svg" not in given:
+    if "--stats" in given:
+        yield _among(given, "--rank", "--svg", "--force"), "--stats only reports on whole tensors"
+    elif "--svg" not in given:
         yield _among(given, "--force"), "only --svg writes a file"
 
 
@@ -54,7 +56,7 @@ def _degrees(given: Given) -> Unused:
 
 def _validate(given: Given) -> Unused:
     flags = _among(given, *_FOR_RUNS, "--allow-missing", "--deep", *_FOR_COPYING)
-    if flags and all(map(_lacks_weights, given["paths"])):
+    if flags and "--pre-commit" not in given and all(map(_lacks_weights, given.get("paths", ()))):
         yield flags, "there are no weights to check"
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from enum import Enum
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -29,8 +30,10 @@ class RuleFormat(str, Enum):
 @with_groups(reading=options.header_options, resources=options.resource_options)
 def validate(
     paths: Annotated[
-        list[str], typer.Argument(metavar="PATH...", help="Files, folders, runs and jobs' YAMLs.")
-    ],
+        list[str] | None,
+        typer.Argument(metavar="PATH...", help="Files, folders, runs and jobs' YAMLs."),
+    ] = None,
+    *,
     reading: Reading,
     resources: Resources,
     devices: Annotated[
@@ -51,6 +54,14 @@ def validate(
     ignore: Annotated[
         list[str] | None, option("--ignore", "Skip these rules.", metavar="CODES")
     ] = None,
+    pre_commit: Annotated[
+        bool,
+        option(
+            "--pre-commit",
+            "Also check the other files of each changed file's job, and look for a stage that "
+            "was deleted since git's HEAD.",
+        ),
+    ] = False,
     allow_missing: options.AllowMissing = False,
     output_format: Annotated[
         FindingFormat, typer.Option("--format", help="How to print the findings.")
@@ -66,8 +77,8 @@ def validate(
     from stratckpt.report.progress import progress_bar
 
     with progress_bar() as progress:
-        result = api.validate(
-            paths,
+        check = partial(
+            api.validate,
             devices=devices,
             deep=deep,
             strict=strict,
@@ -77,6 +88,14 @@ def validate(
             progress=progress,
             **resources,
         )
+        if pre_commit:
+            from stratckpt.workflows.pre_commit import validate_commit
+
+            result = validate_commit(
+                paths or (), check, devices=devices, select=select or (), ignore=ignore or ()
+            )
+        else:
+            result = check(paths or ())
     if output_format is FindingFormat.JSON:
         print_json(fields_of(result, "ok"))
     elif output_format is FindingFormat.GITHUB:

@@ -5,7 +5,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import PurePath
-from xml.etree import ElementTree
 
 from stratckpt.core.patterns import fold
 from stratckpt.findings import Finding, Severity
@@ -23,7 +22,7 @@ def print_text(validation: Validation) -> None:
         first = group[0]
         label = (f"{first.severity.value} {first.code}", _STYLES[first.severity])
         item = f"{first.item}: " if first.item else ""
-        say((f"{first.file}: ", "bold"), item, label, f": {first.message}")
+        say((f"{_place(first)}: ", "bold"), item, label, f": {first.message}")
         if len(group) > 1:
             say_paragraph(_repeats(group), "  ")
         if first.hint:
@@ -43,17 +42,22 @@ def print_github(validation: Validation) -> None:
         lines = [_text(first), _repeats(group) if len(group) > 1 else "", first.hint]
         message = "\n".join(map(printable, filter(None, lines))).translate(_GITHUB_DATA)
         file = printable(first.file).translate(_GITHUB_PROPERTY)
-        print(f"::{first.severity.value} file={file},title={first.code} {first.rule}::{message}")
+        place = f"file={file}" if first.line is None else f"file={file},line={first.line}"
+        print(f"::{first.severity.value} {place},title={first.code} {first.rule}::{message}")
 
 
 def print_junit(validation: Validation) -> None:
     """A case for each finding, and a passing one for each path that has none."""
+    from xml.etree import ElementTree
+
     suite = ElementTree.Element("testsuite", name="stratckpt validate")
     for finding in validation.findings:
         name = printable(f"{finding.code} {finding.rule} {finding.item}".rstrip())
         case = ElementTree.SubElement(
             suite, "testcase", classname=printable(finding.file), name=name
         )
+        if finding.line is not None:
+            case.attrib |= {"file": printable(finding.file), "line": str(finding.line)}
         if validation.strict or finding.severity is Severity.ERROR:
             message = printable(_text(finding))
             detail = ElementTree.SubElement(case, "failure", message=message, type=finding.code)
@@ -74,10 +78,14 @@ def print_junit(validation: Validation) -> None:
 
 
 def _by_cause(findings: Iterable[Finding]) -> Iterable[list[Finding]]:
-    """One cause gives the same rule and the same message, but for its numbers."""
-    groups: dict[tuple[str, str], list[Finding]] = defaultdict(list)
+    """Group findings of one rule whose messages differ only in their numbers.
+
+    Findings that have a line stay apart, since each is a place to edit.
+    """
+    groups: dict[tuple[str, ...], list[Finding]] = defaultdict(list)
     for finding in findings:
-        groups[finding.code, re.sub(r"[0-9][0-9,]*", "#", finding.message)].append(finding)
+        place = "" if finding.line is None else _place(finding)
+        groups[finding.code, place, re.sub(r"[0-9][0-9,]*", "#", finding.message)].append(finding)
     return groups.values()
 
 
@@ -86,6 +94,10 @@ def _repeats(group: list[Finding]) -> str:
     items = fold({finding.item for finding in group if finding.item})
     others = f"; also in {some(files[1:])}" if files[1:] else ""
     return f"{len(group):,} times{': ' * bool(items)}{some(items)}{others}"
+
+
+def _place(finding: Finding) -> str:
+    return finding.file if finding.line is None else f"{finding.file}:{finding.line}"
 
 
 def _text(finding: Finding) -> str:
