@@ -15,7 +15,7 @@ from stratckpt.views.building import dequantized, permuted, split
 from stratckpt.weights.dtypes import BY_CODE
 
 SCALE_SUFFIX = "_scale_inv"
-_ADAPTER = re.compile(r"lora_(a|b|embedding|magnitude)|mindpet_delta", re.IGNORECASE)
+_ADAPTER = re.compile(r"lora_(a|b|embedding|magnitude)|mindpet_delta|adapter_config", re.IGNORECASE)
 _STACKED = re.compile(r"(.*\.mlp\.experts)\.(gate_up|down)_proj", re.DOTALL)
 _RECOMPUTED = ".rotary_emb.inv_freq"
 

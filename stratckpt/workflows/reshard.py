@@ -55,6 +55,8 @@ def reshard(
             "there is no target", hint="give --to JOB, degrees such as --mp 2, or --as"
         )
     path = run.absolute() if execution.scheduler else run  # A cluster's workers start elsewhere.
+    if writing.form == "huggingface":
+        reading = replace(reading, optimizer=False)
     source = open_run(path, reading, in_part=writing.ranks is not None)
     target = Target.of(source, writing.to, writing.form, reading)
     form = form_named(target.form)

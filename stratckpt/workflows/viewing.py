@@ -98,7 +98,7 @@ def view_as_huggingface(
 ) -> Viewed:
     """`folder` is a model folder, or a config.json, that gives the sizes."""
     run, fusion = _chosen(source, reading, edits, replace(models, wanted=None))
-    hub.refuse_adapters(run.names, source.path)
+    hub.refuse_adapters([*run.names, *(path.name for path in source.side_files)], source.path)
     job, is_named = models.saved or _recorded_model(source), False
     if huggingface.has_huggingface_names(run.names):
         folder, is_named = folder or source.path, True
@@ -125,7 +125,9 @@ def view_as_huggingface(
     documents = companions(folder, config) if folder and folder.is_dir() else {}
     documents[CONFIG] = encoded(huggingface.config_for(config, model, job, _main_dtype(run)))
     fusion.require_fused_order()
-    plain = replace(run, files={}, unseen={}, recorded={})  # With its files go their strings.
+    plain = replace(
+        run, files={}, unseen={}, step=None, recorded={}
+    )  # With the files go their strings.
     return Viewed(plain, Fusion(plain, Reading()), documents=documents)
 
 
@@ -135,7 +137,7 @@ def _chosen(
     run = source.from_first_copies(all_tensors=reading.replicas == "first")
     new = editing.new_names(run, edits) if edits.include or edits.exclude or edits.rename else {}
     # MindFormers has saved Checkpoint 2.0 only since 1.8, but stratckpt writes it from any source.
-    is_recent = source.kind == "Checkpoint 2.0" and not source.recorded
+    is_recent = source.kind == "Checkpoint 2.0" and "fused" not in source.recorded
     fusion = Fusion(
         source,
         reading,

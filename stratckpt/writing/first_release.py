@@ -13,6 +13,7 @@ from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.limits import MAX_DOCUMENT_BYTES
 from stratckpt.options import Reading
 from stratckpt.planning.plan import OutputFile, Plan
+from stratckpt.storage.listing import files_in
 from stratckpt.storage.location import Location
 from stratckpt.storage.store import Extent
 from stratckpt.weights.files import WeightIndexer
@@ -54,7 +55,15 @@ class FirstRelease:
             if name.endswith(_INDEXES) and (self._root / name).is_file()
         }
         fingerprints = (self._fingerprint(opening) for opening in (planned, planned | written))
-        return self._job["fingerprint"] in fingerprints
+        if self._source.path.store.is_remote or self._job["fingerprint"] not in fingerprints:
+            return False
+        files = sorted(self._source.files, key=lambda file: file.path)
+        times = digest([(f.path.name, f.index.size, int(f.status.version)) for f in files])
+        receipts = map(read_notes, files_in(self._journal.receipts_folder))
+        signed_here = (
+            r for r in receipts if isinstance(r, dict) and r.get("view") == self._journal.view
+        )
+        return all(receipt.get("source") == times for receipt in signed_here)
 
     def receipts(self) -> dict[int, Receipt]:
         """For the ranks whose files are in place, unchanged, and what today's plan would write."""
@@ -65,8 +74,6 @@ class FirstRelease:
             if name.endswith(_INDEXES)
         ):
             return {}
-        files = sorted(self._source.files, key=lambda file: file.path)
-        times = [(f.path.name, f.index.size, int(f.status.version)) for f in files]
         found = {}
         for task in self._plan.tasks:
             old = read_notes(self._journal.receipts_folder / str(task.rank))
@@ -74,10 +81,7 @@ class FirstRelease:
             if not isinstance(old, dict) or not all(path.is_file() for path in paths):
                 continue
             stamps = [[status.size, int(status.version)] for status in map(Location.status, paths)]
-            is_from_here = old.get("view") == self._journal.view
-            if old.get("files") != stamps or (is_from_here and old.get("source") != digest(times)):
-                continue
-            if sums := _sums(task.files, paths):
+            if old.get("files") == stamps and (sums := _sums(task.files, paths)):
                 tickets = [{"stamp": f"{size} {time}"} for size, time in stamps]
                 found[task.rank] = Receipt("", False, tickets, sums, "", "")
         return found

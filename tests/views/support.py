@@ -1,0 +1,37 @@
+import json
+import shutil
+
+from tests import naive
+from tests.support import DATA
+
+PAIRS = DATA / "huggingface"
+
+
+def options_of(pair):
+    options = json.loads((PAIRS / pair / "mindformers.json").read_text())["options"]
+    return ["--names", "mindformers", *(f"--model-option={k}={v}" for k, v in options.items())]
+
+
+def ours(pair):
+    return naive.load(PAIRS / pair / "mindformers.safetensors")
+
+
+def theirs(pair):
+    return naive.load(PAIRS / pair / "hf" / "model.safetensors")
+
+
+def in_folder(folder):
+    return {n: one for path in folder.glob("*.safetensors") for n, one in naive.load(path).items()}
+
+
+def altered(pair, folder, tensors=None, **keys):
+    """A copy of a Hugging Face model with other tensors or config keys. None removes either."""
+    folder = shutil.copytree(PAIRS / pair / "hf", folder / "altered")
+    config = json.loads((folder / "config.json").read_text()) | keys
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if v is not None})
+    )
+    if tensors:
+        changed = {name: one for name, one in (theirs(pair) | tensors).items() if one is not None}
+        naive.save(folder / "model.safetensors", changed)
+    return folder
