@@ -1,4 +1,4 @@
-"""What MindSpore's compiler makes of a strategy. Pure functions; nothing here prints."""
+"""The layouts and subgraphs that MindSpore's compiler derives from an operator's strategy."""
 
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.infer import possible_input_layouts

@@ -1,10 +1,10 @@
-"""Dims that align on the right, where a length of 1 stretches to fit."""
+"""Broadcasting of shapes and cuts, by numpy's rules."""
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from stratckpt.core.box import Shape
-from stratckpt.operators.call import Cuts
+from stratckpt.operators.call import OperandCuts
 from stratckpt.operators.errors import CaseError, Refused
 
 
@@ -18,8 +18,8 @@ def broadcast_shape(a: Shape, b: Shape) -> Shape:
     return tuple(map(max, _aligned(a, b)))
 
 
-def broadcast_cuts(shapes: Sequence[Shape], cuts: Sequence[Cuts]) -> Cuts:
-    """The result's cuts. The inputs must agree on every dim that neither stretches."""
+def broadcast_cuts(shapes: Sequence[Shape], cuts: Sequence[OperandCuts]) -> OperandCuts:
+    """The result's cuts. The inputs must cut a dim alike, unless one has length 1 there."""
     for dim, (lengths, (a, b)) in enumerate(zip(_aligned(*shapes), _aligned(*cuts), strict=True)):
         if a != b and 1 not in lengths:
             raise Refused(
@@ -30,8 +30,12 @@ def broadcast_cuts(shapes: Sequence[Shape], cuts: Sequence[Cuts]) -> Cuts:
     return tuple(map(max, _aligned(*cuts)))
 
 
-def stretched(shape: Shape, own: Cuts, other: Cuts) -> Shape:
-    """`shape` with a length of 1 wherever that excuses its cuts for differing from `other`."""
+def stretched(shape: Shape, own: OperandCuts, other: OperandCuts) -> Shape:
+    """`shape` with length 1 on each dim that only the other input cuts, so that it broadcasts.
+
+    >>> stretched((8, 8), own=(1, 2), other=(4, 2))
+    (1, 8)
+    """
     pairs = list(_aligned(own, other))[max(0, len(other) - len(own)) :]
     return tuple(1 if a == 1 < b else length for length, (a, b) in zip(shape, pairs, strict=True))
 

@@ -1,4 +1,4 @@
-"""The question: one use of an operator, with its strategy."""
+"""The input of inference: one call of an operator, with its shapes and strategy."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,27 +7,28 @@ from typing import Any
 from stratckpt.core.box import Shape
 from stratckpt.operators.cluster import Cluster
 
-Cuts = tuple[int, ...]
-"""The parts per dim of one tensor."""
-Strategy = tuple[Cuts, ...]
+OperandCuts = tuple[int, ...]
+"""How many parts each dim of one tensor is cut into."""
+OperatorCuts = tuple[OperandCuts, ...]
+"""An operator's strategy: the cuts of each input."""
 
 
 @dataclass(frozen=True)
 class Call:
     op: str
     shapes: tuple[Shape, ...]
-    strategy: Strategy
+    strategy: OperatorCuts
     cluster: Cluster
     attrs: Mapping[str, Any] = field(default_factory=dict)
     """Attributes and constant arguments by name, typed as in infer-op.schema.json."""
-    out_strategy: Strategy | None = None
+    out_strategy: OperatorCuts | None = None
     alltoall: bool = False
     """Whether redistribution may use AlltoAll."""
     legacy: bool = False
     """Whether convolutions follow MindSpore 1.5."""
 
 
-def as_strategy(lists: Sequence[Sequence[int]]) -> Strategy:
+def as_strategy(lists: Sequence[Sequence[int]]) -> OperatorCuts:
     return tuple(map(tuple, lists))
 
 

@@ -3,7 +3,7 @@
 from stratckpt.errors import StratckptError
 
 
-class Refused(StratckptError):  # noqa: N818  (an answer, rather than a fault)
+class Refused(StratckptError):  # noqa: N818  (a result, not a failure)
     """A well-formed strategy that breaks one of the compiler's rules."""
 
     def __init__(self, rule: str, reason: str, *, hint: str = "") -> None:
@@ -13,4 +13,4 @@ class Refused(StratckptError):  # noqa: N818  (an answer, rather than a fault)
 
 
 class CaseError(StratckptError):
-    """A case that describes no computation, whatever its strategy."""
+    """A case whose shapes or attributes are invalid, whatever its strategy."""

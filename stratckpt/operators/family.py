@@ -9,11 +9,11 @@ from typing import ClassVar
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import UNCUT, Layout
 from stratckpt.core.mesh import Mesh
-from stratckpt.operators.call import Call, Strategy, spelled
+from stratckpt.operators.call import Call, OperatorCuts, spelled
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.graph import GraphBuilder, Value
 from stratckpt.operators.names import Naming
-from stratckpt.operators.sharding import Collective, Sharding, Tensor, check_divisible
+from stratckpt.operators.sharding import Collective, Operand, OperatorSharding, check_divisible
 from stratckpt.text import counted
 
 REPEATS_LAST = "repeated_num_in_dev_matrix_right_"
@@ -26,7 +26,7 @@ FAMILIES: dict[str, type["Family"]] = {}
 
 
 @dataclass(frozen=True)
-class Rule:
+class Placement:
     """An operator's mesh and tensor maps, before repeated calculation."""
 
     matrix: Sequence[int]
@@ -38,7 +38,7 @@ class Rule:
     """Whether repeated calculation is the slowest axis. None leaves that to `REPEATS_LAST`."""
 
     @property
-    def out_strategy(self) -> Strategy:
+    def out_strategy(self) -> OperatorCuts:
         sizes = self.output_matrix or self.matrix
         return tuple(Layout.of(sizes, tensor_map).cuts for tensor_map in self.outputs)
 
@@ -47,7 +47,7 @@ class Family(ABC):
     """Operators that shard alike. Defining a subclass with `ops` registers it.
 
     A family reads its attributes in `__init__`, and raises `CaseError` if they or the shapes are
-    wrong. It judges the strategy in `rule`, and raises `Refused`.
+    wrong. It checks the strategy in `placement`, and raises `Refused`.
     """
 
     ops: ClassVar[Names] = ()
@@ -56,7 +56,7 @@ class Family(ABC):
     constants: ClassVar[Names] = ()
     """The names of the arguments after the tensors. They arrive among the attributes."""
     attributes: ClassVar[Names | None] = ()
-    """The other attributes that it has, or None if any is welcome and none affects layouts."""
+    """The names of its other attributes. None accepts any, where none affects the layouts."""
     takes_out_strategy: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
@@ -75,51 +75,52 @@ class Family(ABC):
         self.devices = call.cluster.stage_devices
 
     @abstractmethod
-    def rule(self) -> Rule:
-        """Called once each input has one cut per dim, and each cut divides its dim."""
+    def placement(self) -> Placement:
+        """The mesh and tensor maps. The strategy has one cut per dim, and each divides its dim."""
 
     def output_shapes(self) -> Sequence[Shape]:
         return [self.shapes[0]] * len(self.outputs)
 
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:
-        """Calls that stand for all those with this strategy, the most usual first.
+        """One call for each set of layouts that this strategy can give, the most usual first.
 
-        `call` has no attributes, and its dims all have one length, which every cut divides.
+        A strategy file has no shapes or attributes, so `call` has placeholders: no attributes, and
+        one length for all dims, which every cut divides.
         """
         yield call
 
-    def shard(self) -> Sharding:
+    def shard(self) -> OperatorSharding:
         self._check_strategy()
-        rule = self.rule()
-        repeats, remainder = divmod(self.devices, prod(rule.matrix))
+        placement = self.placement()
+        repeats, remainder = divmod(self.devices, prod(placement.matrix))
         if remainder:
             raise Refused(
                 "device-count",
-                f"device matrix {list(rule.matrix)} takes {prod(rule.matrix)} devices, "
+                f"device matrix {list(placement.matrix)} takes {prod(placement.matrix)} devices, "
                 f"which does not divide the stage's {self.devices}",
             )
-        first = rule.repeats_first
+        first = placement.repeats_first
         if first is None:
             first = not self.attrs.get(REPEATS_LAST, True)
         repeat = _Repetition(repeats, first)
-        mesh = repeat.mesh(rule.matrix)
-        inputs = [repeat.layout(mesh, tensor_map) for tensor_map in rule.inputs]
+        mesh = repeat.mesh(placement.matrix)
+        inputs = [repeat.layout(mesh, tensor_map) for tensor_map in placement.inputs]
         inputs[0] = replace(inputs[0], row_blocks=self.row_blocks())
-        output_mesh = repeat.mesh(rule.output_matrix or rule.matrix)
-        outputs = [repeat.layout(output_mesh, tensor_map) for tensor_map in rule.outputs]
-        forward = [replace(step, axes=repeat.axes(step.axes)) for step in rule.forward]
-        return Sharding(
+        output_mesh = repeat.mesh(placement.output_matrix or placement.matrix)
+        outputs = [repeat.layout(output_mesh, tensor_map) for tensor_map in placement.outputs]
+        forward = [replace(step, axes=repeat.axes(step.axes)) for step in placement.forward]
+        return OperatorSharding(
             self.call,
             mesh,
             repeats,
-            tuple(map(Tensor, self.inputs, self.shapes, inputs)),
-            tuple(map(Tensor, self.outputs, self.output_shapes(), outputs)),
+            tuple(map(Operand, self.inputs, self.shapes, inputs)),
+            tuple(map(Operand, self.outputs, self.output_shapes(), outputs)),
             tuple(step for step in forward if prod(map(mesh.size, step.axes)) > 1),
         )
 
     def build(
-        self, graph: GraphBuilder, sharding: Sharding, inputs: Sequence[Value]
+        self, graph: GraphBuilder, sharding: OperatorSharding, inputs: Sequence[Value]
     ) -> Sequence[Value]:
         """What one rank runs on its slices. By default: the operator, then its collective."""
         shapes = [partial_shape(sharding)] if sharding.forward else sharding.output_slices
@@ -129,7 +130,7 @@ class Family(ABC):
             return [graph.item(local, index) for index in range(len(shapes))]
         return [add_forward(graph, sharding, local, graph.naming.forward(0))]
 
-    def local_name(self, naming: Naming, sharding: Sharding) -> str:
+    def local_name(self, naming: Naming, sharding: OperatorSharding) -> str:
         return naming.instance
 
     def dim(self, axis: int, ndim: int) -> int:
@@ -186,16 +187,16 @@ class _Repetition:
         return Layout(mesh, tuple(map(self.axes, nested)))
 
 
-def down(count: int) -> list[int]:
-    """The tensor map that gives each dim the mesh axis in the same place.
+def axes_in_order(count: int) -> list[int]:
+    """The tensor map in which the first mesh axis cuts the first dim, and so on.
 
-    >>> down(3)
+    >>> axes_in_order(3)
     [2, 1, 0]
     """
     return list(range(count - 1, -1, -1))
 
 
-def check_arity(op: str, strategy: Strategy, inputs: Sequence[str]) -> None:
+def check_arity(op: str, strategy: OperatorCuts, inputs: Sequence[str]) -> None:
     if len(strategy) != len(inputs):
         raise Refused(
             "strategy-shape",
@@ -204,7 +205,7 @@ def check_arity(op: str, strategy: Strategy, inputs: Sequence[str]) -> None:
         )
 
 
-def partial_shape(sharding: Sharding) -> Shape:
+def partial_shape(sharding: OperatorSharding) -> Shape:
     """The shape of a rank's result before the forward collective."""
     [shape] = sharding.output_slices
     for step in sharding.forward:
@@ -213,7 +214,9 @@ def partial_shape(sharding: Sharding) -> Shape:
     return shape
 
 
-def add_forward(graph: GraphBuilder, sharding: Sharding, partial: Value, name: str) -> Value:
+def add_forward(
+    graph: GraphBuilder, sharding: OperatorSharding, partial: Value, name: str
+) -> Value:
     """Combine the ranks' partial results, if there are several."""
     if not sharding.forward:
         return partial

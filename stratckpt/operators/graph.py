@@ -72,7 +72,7 @@ class GraphBuilder:
         return self._nodes[-1]
 
     def next_name(self, op: str = "") -> str:
-        """MindSpore spells out `op` only for the primitives that it gives attributes."""
+        """The next numbered name. Give `op` if the primitive has attributes, as MindSpore does."""
         self._primitives += 1
         return self.naming.replacement(self._primitives, op)
 

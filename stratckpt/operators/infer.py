@@ -9,13 +9,13 @@ from math import lcm
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.operators import families  # noqa: F401  (fills the registry)
-from stratckpt.operators.call import Call, Strategy, as_strategy
+from stratckpt.operators.call import Call, OperatorCuts, as_strategy
 from stratckpt.operators.cluster import CLUSTER_SIZES, Cluster, is_cluster_size
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.family import FAMILIES, REPEATS_LAST, Family, check_arity
 from stratckpt.operators.graph import Graph, GraphBuilder
 from stratckpt.operators.names import Naming
-from stratckpt.operators.sharding import Sharding
+from stratckpt.operators.sharding import OperatorSharding
 
 _NEVER_SAVED = {"Reshape"}
 """Operators whose layouts come from their neighbours, so that a strategy alone tells nothing."""
@@ -27,7 +27,7 @@ def family_of(op: str) -> type[Family]:
     return FAMILIES[op]
 
 
-def infer(call: Call) -> Sharding:
+def infer(call: Call) -> OperatorSharding:
     """The layouts that the compiler gives `call`. Raises `Refused` if it would give none."""
     return _checked(call).shard()
 
@@ -44,11 +44,11 @@ def operator_graph(call: Call, naming: Naming) -> Graph:
 def possible_input_layouts(
     op: str, strategy: Sequence[Sequence[int]], devices: int
 ) -> list[tuple[Layout, ...]] | None:
-    """Every way to lay out the inputs, over all the shapes and attributes that a file omits.
+    """The input layouts that a strategy can give, since its file has no shapes or attributes.
 
-    The most usual attributes come first, and no two outcomes are saved alike. A manual split
-    appears without its row counts. `devices` counts one stage. The result is None if nothing is
-    known: the operator has no rule, or the strategy is empty because a `Layout` configured it.
+    Those of the most usual attributes come first. Layouts that a file would store alike appear
+    once, and a manual split has no row counts. `devices` is the size of one stage. The result is
+    None for an unknown operator, and for an empty strategy, which `shard(Layout)` leaves.
     Raises `Refused` only if no shapes and attributes make the strategy valid.
 
     >>> [x.spelled_map for x in possible_input_layouts("MatMul", [[2, 1], [4, 1]], 8)[0]]
@@ -84,7 +84,7 @@ def _checked(call: Call) -> Family:
     return family
 
 
-def _check_cuts(strategy: Strategy, cluster_devices: int | None = None) -> None:
+def _check_cuts(strategy: OperatorCuts, cluster_devices: int | None = None) -> None:
     binary = cluster_devices is not None and cluster_devices.bit_count() == 1
     for parts in (parts for cuts in strategy for parts in cuts):
         if parts < 1:
@@ -99,7 +99,7 @@ def _check_cuts(strategy: Strategy, cluster_devices: int | None = None) -> None:
 
 @lru_cache(maxsize=4096)
 def _possibilities(
-    op: str, strategy: Strategy, devices: int
+    op: str, strategy: OperatorCuts, devices: int
 ) -> tuple[tuple[Layout, ...], ...] | Refused:
     """Returns a refusal rather than raising it, so that the cache keeps those too."""
     family = FAMILIES[op]
@@ -119,7 +119,7 @@ def _possibilities(
             layouts = tuple(replace(x.layout, row_blocks=()) for x in family(call).shard().inputs)
         except Refused as refusal:
             refusals.append(refusal)
-        except LayoutError:  # Past our limits, which are not the compiler's.
+        except LayoutError:  # Too large for stratckpt, though the compiler may accept it.
             return ()
         else:
             outcomes.setdefault(tuple(layout.squeezed() for layout in layouts), layouts)

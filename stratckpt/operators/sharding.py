@@ -1,4 +1,4 @@
-"""The answer: where an operator's tensors lie, and what its ranks send each other."""
+"""The result of inference: the layouts of an operator's tensors, and its collectives."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Tensor:
-    """A full shape, and a layout that divides it."""
+class Operand:
+    """An input or output of an operator: its full shape, and a layout that divides it."""
 
     name: str
     shape: Shape
@@ -42,13 +42,13 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Sharding:
+class OperatorSharding:
     call: Call
     mesh: Mesh
     repeats: int
     """How many ranks do each piece of work."""
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
     forward: tuple[Collective, ...]
     details: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Figures that only some operators have, under MindSpore's names."""
@@ -66,7 +66,7 @@ class Sharding:
     def group(self, collective: Collective) -> tuple[int, ...]:
         return self.call.cluster.group(self.mesh, collective.axes)
 
-    def mirror_group(self, tensor: Tensor) -> tuple[int, ...]:
+    def mirror_group(self, tensor: Operand) -> tuple[int, ...]:
         """The ranks that hold the same slice, and so sum its gradient."""
         return self.call.cluster.group(tensor.layout.mesh, tensor.layout.replica_axes)
 

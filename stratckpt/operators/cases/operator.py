@@ -1,4 +1,4 @@
-"""An operator case."""
+"""Reading the JSON case of `infer op`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _MODELLED_CONTEXT = {"pipeline_stages", "enable_alltoall", "search_mode"}
 class OperatorCase:
     call: Call
     search: Search | None
-    """Present if the case has no strategy."""
+    """Set if the case has no strategy, and so asks for the list of valid ones."""
     naming: Naming
 
 
@@ -32,7 +32,7 @@ def read_operator_case(document: Any, where: object, *, hashed: bool = True) -> 
     check_schema(document, _SCHEMA, where)
     op, context = document["op"], document.get("context", {})
     attrs = _attributes(document, family_of(op))
-    # Constant arguments have names only now, and so only now can the schema check their types.
+    # Check again: the constants in "extra" now have names, by which the schema knows their types.
     check_schema({**document, "attrs": attrs}, _SCHEMA, where)
     out_strategy = document.get("out_strategy")
     call = Call(
@@ -72,7 +72,7 @@ def _attributes(document: Mapping[str, Any], family: type[Family]) -> dict[str, 
             f"{op} takes {counted(len(family.constants), 'constant argument')}; "
             f"extra has {len(extra)}"
         )
-    # The operator's constructor would fail on these, but a primitive takes any further attribute.
+    # In MindSpore an unknown constructor argument fails, but add_prim_attr takes any name.
     if family.attributes is not None and (unknown := sorted(attrs.keys() - known)):
         raise CaseError(f"{op} has no attribute {unknown[0]!r}", hint=suggestion(unknown[0], known))
     added = document.get("prim_attrs", {})

@@ -1,4 +1,4 @@
-"""A redistribution case."""
+"""Reading the JSON case of `infer redistribute`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from stratckpt.operators.cluster import Cluster
 from stratckpt.operators.errors import CaseError
 from stratckpt.operators.names import Naming
 from stratckpt.operators.redistribution.plan import Redistribution, redistribute
-from stratckpt.operators.sharding import Tensor
+from stratckpt.operators.sharding import Operand
 from stratckpt.storage.documents import check_schema
 
 
@@ -36,8 +36,8 @@ def read_redistribution_case(
     )
 
 
-def _tensor(name: str, side: Mapping[str, Any]) -> Tensor:
+def _tensor(name: str, side: Mapping[str, Any]) -> Operand:
     shape, tensor_map = read_shape(side["shape"]), side["tensor_map"]
     if len(shape) != len(tensor_map):
         raise CaseError(f"{name} has shape {list(shape)}, but tensor map {tensor_map}")
-    return Tensor(name, shape, Layout.of(side["dev_matrix"], tensor_map))
+    return Operand(name, shape, Layout.of(side["dev_matrix"], tensor_map))

@@ -1,4 +1,4 @@
-"""The one limit on shapes that a schema cannot state."""
+"""The limit on a shape's number of elements, which a JSON schema cannot state."""
 
 from collections.abc import Sequence
 from math import prod

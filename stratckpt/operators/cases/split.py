@@ -1,4 +1,4 @@
-"""A ratio-split case: a convolution, a chain of them, or a bare dim."""
+"""Reading the JSON case of `infer split`: a convolution, a chain of them, or one dim."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,7 @@
-"""Which cuts of H and W the compiler takes, in 2.10 and in 1.5.
+"""Which cuts of H and W the compiler accepts, in 2.10 and in 1.5.
 
-Each function returns the windows as the local convolutions will see them: one that exchanges
-nothing has become a single part the size of its slice.
+Each check returns the H and W windows of the convolution that a rank runs. A dim that exchanges no
+halos is returned as an uncut window, as long as one rank's slice.
 """
 
 from dataclasses import replace
@@ -34,7 +34,8 @@ def checked_windows(windows: Windows, pad_mode: str, *, legacy: bool) -> Windows
         _check_overlapping(window) if window.overlaps else _check_disjoint(window)
     if any(window.overlaps for window in cut):
         return height, width
-    return _alone(windows[0]), _alone(windows[1])  # The node is not replaced, so keeps its pads.
+    # Without halos the compiler keeps the original node, whose pads are not trimmed.
+    return _without_exchange(windows[0]), _without_exchange(windows[1])
 
 
 def _valid_mode(windows: Windows) -> Windows:
@@ -48,9 +49,9 @@ def _valid_mode(windows: Windows) -> Windows:
                 f"{window.stride}, and valid mode exchanges no halos",
                 hint='use pad_mode "same" or "pad"',
             )
-        if not window.overlaps:  # Whether or not this is the dim that is cut.
+        if not window.overlaps:  # The compiler checks this even for a dim that is not cut.
             _check_stride_divides_slice(window, "valid-mode")
-    return _alone(windows[0]), _alone(windows[1])
+    return _without_exchange(windows[0]), _without_exchange(windows[1])
 
 
 def _check_disjoint(window: Window) -> None:
@@ -100,7 +101,7 @@ def _legacy(windows: Windows, pad_mode: str) -> Windows:
                 _check_stride_divides_slice(window, "small-kernel")
         if width.parts > 1 and width.overlaps:
             _check_legacy_overlap(width)
-    return _alone(height), width if width.overlaps else _alone(width)
+    return _without_exchange(height), width if width.overlaps else _without_exchange(width)
 
 
 def _check_legacy_overlap(width: Window) -> None:
@@ -123,5 +124,5 @@ def _trimmed(window: Window) -> Window:
     return replace(window, back_pad=max(0, window.back_pad - window.leftover))
 
 
-def _alone(window: Window) -> Window:
+def _without_exchange(window: Window) -> Window:
     return replace(window, length=window.slice, output=window.output_slice, parts=1)

@@ -72,7 +72,7 @@ class LocalConvolution:
     exchange: Exchange | None
     pad_list: Sides
     input_shape: Shape
-    """With its halos."""
+    """The slice together with its halos."""
     output_shape: Shape
 
 
@@ -94,7 +94,7 @@ class Halos:
     def of(self, rank: int) -> LocalConvolution:
         height, width = self.windows
         row, column = (self._bias(rank, axis) for axis in self.axes)
-        # A window that exchanges nothing is one part, the same on every rank.
+        # A dim without halos has `parts` 1, so every rank is at position 0 on it.
         h, w = row % height.parts, column % width.parts
         top, bottom, top_pad, bottom_pad = height.halo(h)
         left, right, left_pad, right_pad = width.halo(w)
@@ -112,18 +112,18 @@ class Halos:
         )
 
     def rank_at(self, row: int, column: int) -> int:
-        """The rank at this position, among those that share the cluster's rank's other work."""
+        """The rank at this position on H and W, with `cluster.rank`'s place on all other axes."""
         rank = self.cluster.rank
         for axis, bias in zip(self.axes, (row, column), strict=True):
             rank += (bias - self._bias(rank, axis)) * self.mesh.stride(axis)
         return rank
 
     def check(self) -> None:
-        """Raise if any rank would fail to compile, naming the cluster's own if it is one."""
+        """Raise if any rank would fail to compile. `cluster.rank` is checked first."""
         own = [self._bias(self.cluster.rank, axis) for axis in self.axes]
         cut = [(index, window) for index, window in enumerate(self.windows) if window.parts > 1]
         places = [(index, own[index]) for index, _ in cut]
-        places += [(index, bias) for index, window in cut for bias in _telling_biases(window)]
+        places += [(index, bias) for index, window in cut for bias in _biases_to_check(window)]
         for index, bias in places:
             rank = self.rank_at(bias, own[1]) if index == 0 else self.rank_at(own[0], bias)
             self._check_part(self.windows[index], bias, f"rank {rank}")
@@ -168,8 +168,11 @@ class Halos:
         )
 
 
-def _telling_biases(window: Window) -> list[int]:
-    """Halos change monotonically along a dim and pads repeat with the stride, so these suffice."""
+def _biases_to_check(window: Window) -> list[int]:
+    """The first few and the last two positions along a dim. If these compile, all do.
+
+    Halo lengths change monotonically along the dim, and pads repeat with the stride.
+    """
     return sorted(
         {*range(min(window.parts, window.stride + 2)), window.parts - 2, window.parts - 1}
     )

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from stratckpt.core.box import Shape
-from stratckpt.operators.call import Call, Cuts, Strategy
+from stratckpt.operators.call import Call, OperandCuts, OperatorCuts
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.families.convolution import Conv2D
 from stratckpt.operators.graph import resized
 from stratckpt.operators.infer import check_cluster, family_of
-from stratckpt.operators.sharding import Sharding
+from stratckpt.operators.sharding import OperatorSharding
 
 _WHOLE = (1, 1, 1, 1)
 _BACKWARD_WEIGHT = 0.001
@@ -26,10 +26,10 @@ class Search:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class SearchCandidate:
     """Costs are in bytes. The compiler charges nothing for halos or the forward AllReduce."""
 
-    strategy: Strategy
+    strategy: OperatorCuts
     computation: int
     backward_communication: int
     weighted_communication: float
@@ -37,14 +37,14 @@ class Candidate:
     """Why the compiler would fail later, if its search chose this one."""
 
 
-def data_parallel(call: Call) -> Strategy:
-    """The strategy of a convolution that has none."""
+def data_parallel(call: Call) -> OperatorCuts:
+    """The default strategy of a convolution: only the batch is cut."""
     _convolution(call)
     return ((call.cluster.stage_devices, 1, 1, 1), _WHOLE)
 
 
-def candidates(call: Call, search: Search) -> list[Candidate]:
-    """In the compiler's order. The call's own strategy is ignored."""
+def candidates(call: Call, search: Search) -> list[SearchCandidate]:
+    """The valid strategies, in the compiler's order. `call.strategy` is ignored."""
     convolution = _convolution(call)
     check_cluster(call.cluster)
     if call.op == "Conv2DBackpropInput":
@@ -81,7 +81,7 @@ def _convolution(call: Call) -> Conv2D:
     return family(call)
 
 
-def _input_cuts(shape: Shape, devices: int, fully_used: bool) -> list[Cuts]:
+def _input_cuts(shape: Shape, devices: int, fully_used: bool) -> list[OperandCuts]:
     binary = devices & -devices
     listed = [x for x in _binary_cuts(shape, binary) if not fully_used or prod(x) in (1, binary)]
     if (odd := devices // binary) == 1:
@@ -95,7 +95,7 @@ def _input_cuts(shape: Shape, devices: int, fully_used: bool) -> list[Cuts]:
     return [*widened, _WHOLE]
 
 
-def _binary_cuts(shape: Shape, budget: int) -> Iterator[Cuts]:
+def _binary_cuts(shape: Shape, budget: int) -> Iterator[OperandCuts]:
     """Powers of two that divide their dims and multiply to at most `budget`."""
     if not shape:
         yield ()
@@ -106,18 +106,18 @@ def _binary_cuts(shape: Shape, budget: int) -> Iterator[Cuts]:
         parts *= 2
 
 
-def _priced(sharding: Sharding, search: Search) -> Candidate:
+def _priced(sharding: OperatorSharding, search: Search) -> SearchCandidate:
     strategy, devices = sharding.call.strategy, sharding.mesh.devices
     sizes = [prod(shape) * search.element_size for shape in sharding.input_slices]
     backward = sum(sizes[index] for index in search.weights if prod(strategy[index]) < devices)
-    tie_break = strategy[0][0] == devices  # In favour of data parallelism.
+    tie_break = strategy[0][0] == devices  # The compiler favours data parallelism.
     halo_refusal = None
     try:
         assert sharding.halos
         sharding.halos.check()
     except Refused as refusal:
         halo_refusal = refusal
-    return Candidate(
+    return SearchCandidate(
         strategy,
         sum(sizes) - tie_break,
         backward - (tie_break and backward > 1),

@@ -1,11 +1,11 @@
-"""A convolution along one of H and W, which are alike and independent."""
+"""A convolution's geometry along one dim. H and W follow the same rules, independently."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
 class Halo(NamedTuple):
-    """What one part of a dim borrows from the parts on either side, and its own pads."""
+    """The lengths that one part of a dim receives from its two neighbours, and its own pads."""
 
     before: int
     after: int
@@ -19,7 +19,7 @@ class Window:
     length: int
     output: int
     kernel: int
-    """With dilation: from its first tap to its last."""
+    """The kernel's extent, dilation included."""
     stride: int
     front_pad: int
     back_pad: int
@@ -44,7 +44,7 @@ class Window:
         return (self.front_pad + self.length + self.back_pad - self.kernel) % self.stride
 
     def halo(self, bias: int) -> Halo:
-        """For the part at this position: the rank bias, in MindSpore's words.
+        """The halo of the part at this position, which MindSpore calls its rank bias.
 
         >>> Window("W", 16, 16, kernel=3, stride=1, front_pad=1, back_pad=1, parts=4).halo(0)
         Halo(before=0, after=1, front_pad=1, back_pad=0)
@@ -67,7 +67,7 @@ class Window:
         return Halo(bias * self.slice - start, stop - (bias + 1) * self.slice, front, back)
 
     def sent(self, bias: int) -> tuple[int, int]:
-        """The lengths that this part lends to the parts before and after it."""
+        """The lengths that this part sends to the parts before and after it."""
         return (
             self.halo(bias - 1).after if bias > 0 else 0,
             self.halo(bias + 1).before if bias < self.parts - 1 else 0,
@@ -83,7 +83,7 @@ def output_length(length: int, kernel: int, stride: int, pads: tuple[int, int] =
 
 
 def same_pads(length: int, kernel: int, stride: int) -> tuple[int, int]:
-    """The pads that give ⌈length / stride⌉ outputs. An odd one goes to the back.
+    """The pads that give ⌈length / stride⌉ outputs. The back gets any odd element.
 
     >>> same_pads(16, kernel=3, stride=2)
     (0, 1)

@@ -26,7 +26,7 @@ _FORWARD_ID = "forward_unique_id"
 class Between:
     collective: IrNode
     independent: bool
-    """Neither it nor the dw needs the other's result, so they can run at the same time."""
+    """Neither this collective nor the dw needs the other's result, so they can overlap."""
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -109,7 +109,7 @@ def _merged_ids(dw: IrNode) -> list[str]:
 
 
 def _reads_parameter(graph: Subgraph, product: IrNode) -> bool:
-    """Cast is not followed, as in the compiler, so mixed precision hides a weight."""
+    """Like the compiler, this does not look through Cast, so it misses a weight that is cast."""
     for operand in product.operands:
         seen = set()
         while (

@@ -25,7 +25,7 @@ class IrNode:
     full_name: str = ""
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
-    """Of its result, or of the first of several."""
+    """The shape of the node's first result."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Subgraph:
 class Dump:
     subgraphs: list[Subgraph]
     reuses_cells: bool
-    """Whether `lazy_inline` left its mark."""
+    """Whether the dump shows that the network uses `lazy_inline`."""
 
 
 def parse_dump(text: str, where: object = "") -> Dump:

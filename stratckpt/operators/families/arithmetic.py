@@ -7,7 +7,7 @@ from stratckpt.core.box import Shape
 from stratckpt.core.layout import UNCUT
 from stratckpt.operators.broadcast import broadcast_cuts, broadcast_shape, stretched
 from stratckpt.operators.call import Call
-from stratckpt.operators.family import Family, Rule, down
+from stratckpt.operators.family import Family, Placement, axes_in_order
 
 
 class Arithmetic(Family):
@@ -29,13 +29,16 @@ class Arithmetic(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [self.result]
 
-    def rule(self) -> Rule:
+    def placement(self) -> Placement:
         matrix = broadcast_cuts(self.shapes, self.strategy)
         maps = [
-            [axis if cuts[-1 - axis] == matrix[-1 - axis] else UNCUT for axis in down(len(cuts))]
+            [
+                axis if cuts[-1 - axis] == matrix[-1 - axis] else UNCUT
+                for axis in axes_in_order(len(cuts))
+            ]
             for cuts in self.strategy
         ]
-        return Rule(matrix, maps, [down(len(matrix))])
+        return Placement(matrix, maps, [axes_in_order(len(matrix))])
 
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:

@@ -7,8 +7,8 @@ from typing import ClassVar
 from stratckpt.core.box import Shape
 from stratckpt.operators.call import Call
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import Family, Names, Rule, down
-from stratckpt.operators.sharding import Sharding
+from stratckpt.operators.family import Family, Names, Placement, axes_in_order
+from stratckpt.operators.sharding import OperatorSharding
 
 
 class BiasAdd(Family):
@@ -30,7 +30,7 @@ class BiasAdd(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return self.shapes[: len(self.outputs)]
 
-    def rule(self) -> Rule:
+    def placement(self) -> Placement:
         cuts, *vectors = self.strategy
         for name, [parts] in zip(self.inputs[1:], vectors, strict=True):
             if parts != cuts[1]:
@@ -38,8 +38,8 @@ class BiasAdd(Family):
                     "channel-cuts",
                     f"x cuts its channels into {cuts[1]} parts, but {name} into {parts}",
                 )
-        maps = [down(len(cuts))] + [[len(cuts) - 2]] * len(vectors)
-        return Rule(cuts, maps, maps[: len(self.outputs)])
+        maps = [axes_in_order(len(cuts))] + [[len(cuts) - 2]] * len(vectors)
+        return Placement(cuts, maps, maps[: len(self.outputs)])
 
 
 class BatchNorm(BiasAdd):
@@ -48,7 +48,7 @@ class BatchNorm(BiasAdd):
     outputs = ("y", "batch_mean", "batch_variance", "reserve_1", "reserve_2")
     attributes = ("data_format", "is_training", "epsilon", "momentum")
 
-    def shard(self) -> Sharding:
+    def shard(self) -> OperatorSharding:
         self.require_ndim(0, len(self.shapes[0]) in (2, 4), "2 or 4")
         sharding = super().shard()
         if not self.attrs.get("is_training"):

@@ -13,9 +13,9 @@ from stratckpt.operators.conv.exchange import Halos
 from stratckpt.operators.conv.nodes import with_halos
 from stratckpt.operators.conv.window import Window, output_length, same_pads
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import Family, Names, Rule, add_forward
+from stratckpt.operators.family import Family, Names, Placement, add_forward
 from stratckpt.operators.graph import GraphBuilder, Value
-from stratckpt.operators.sharding import Collective, Sharding
+from stratckpt.operators.sharding import Collective, OperatorSharding
 
 _BATCH, _CONTRACTED, _H, _W, _PRODUCED = 4, 3, 2, 1, 0
 _PAD_MODES = ("pad", "same", "valid")
@@ -46,7 +46,7 @@ class Conv2D(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [(self.shapes[0][0], self.channels, *(window.output for window in self.windows))]
 
-    def rule(self) -> Rule:
+    def placement(self) -> Placement:
         x, weight = self.strategy
         order = -1 if self.transposed else 1
         produced, contracted = weight[:2][::order]
@@ -64,20 +64,20 @@ class Conv2D(Family):
                 "1.5-attributes", "with dilation or groups, MindSpore 1.5 cuts only the batch dim"
             )
         self._cut_windows()
-        return Rule(
+        return Placement(
             (*x, produced),
             [[_BATCH, _CONTRACTED, _H, _W], [*[_PRODUCED, _CONTRACTED][::order], UNCUT, UNCUT]],
             [[_BATCH, _PRODUCED, _H, _W]],
             [Collective("AllReduce", (_CONTRACTED,), "sum")],
         )
 
-    def shard(self) -> Sharding:
+    def shard(self) -> OperatorSharding:
         sharding = self.shard_unchecked()
         assert sharding.halos
         sharding.halos.check()
         return sharding
 
-    def shard_unchecked(self) -> Sharding:
+    def shard_unchecked(self) -> OperatorSharding:
         """Without the halo checks, which the compiler makes only when it rewrites the graph."""
         sharding = super().shard()
         _, _, [h_axis], [w_axis] = sharding.inputs[0].layout.tensor_map
@@ -95,12 +95,12 @@ class Conv2D(Family):
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:
         x, weight = call.shapes
-        kernel = call.strategy[1][2:]  # A single tap, unless it is cut.
+        kernel = call.strategy[1][2:]  # The smallest kernel that its cuts divide.
         attrs = {"pad_mode": "same", "output_shape": x}
         yield replace(call, shapes=(x, weight[:2] + kernel), attrs=attrs)
 
     def build(
-        self, graph: GraphBuilder, sharding: Sharding, inputs: Sequence[Value]
+        self, graph: GraphBuilder, sharding: OperatorSharding, inputs: Sequence[Value]
     ) -> Sequence[Value]:
         assert sharding.halos
         x, weight = inputs

@@ -10,9 +10,16 @@ from stratckpt.core.box import Shape
 from stratckpt.core.layout import UNCUT
 from stratckpt.operators.call import Call, spelled
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import Family, Names, Rule, add_forward, down, partial_shape
+from stratckpt.operators.family import (
+    Family,
+    Names,
+    Placement,
+    add_forward,
+    axes_in_order,
+    partial_shape,
+)
 from stratckpt.operators.graph import GraphBuilder, Value
-from stratckpt.operators.sharding import Collective, Sharding
+from stratckpt.operators.sharding import Collective, OperatorSharding
 
 _MANUAL = ("manual_split", "manual_split_with_offset")
 
@@ -48,18 +55,18 @@ class Gather(Family):
     def row_blocks(self) -> tuple[int, ...]:
         return () if self._is_plain() else self.rows
 
-    def rule(self) -> Rule:
+    def placement(self) -> Placement:
         if self.rows and self.axis:
             raise Refused("manual-split", "a manual split needs axis 0")
         if self._is_plain():
-            return self._as_asked(self._plain())
+            return self._with_out_strategy(self._plain())
         if self.rows:
-            return self._as_asked(self._manual())
+            return self._with_out_strategy(self._manual())
         if prod(self.strategy[1]) > 1:
-            return self._as_asked(self._both_cut())
+            return self._with_out_strategy(self._both_cut())
         return self._table_cut()
 
-    def shard(self) -> Sharding:
+    def shard(self) -> OperatorSharding:
         sharding = super().shard()
         if not self.row_blocks():
             return sharding
@@ -71,7 +78,7 @@ class Gather(Family):
         table, indices = call.shapes
         yield call
         for axis in range(1, len(table)):
-            # An axis-1 lookup wants rows for all devices, whatever their cut.
+            # For an axis-1 lookup the device count must divide the rows, however they are cut.
             shapes = tuple(tuple(n * call.cluster.devices for n in x) for x in call.shapes)
             for shared in range(min(axis, len(indices)) + 1):
                 yield replace(call, shapes=shapes, attrs={"axis": axis, "batch_dims": shared})
@@ -79,7 +86,7 @@ class Gather(Family):
             yield replace(call, attrs={"manual_split": (table[0] // blocks,) * blocks})
 
     def build(
-        self, graph: GraphBuilder, sharding: Sharding, inputs: Sequence[Value]
+        self, graph: GraphBuilder, sharding: OperatorSharding, inputs: Sequence[Value]
     ) -> Sequence[Value]:
         table, indices = inputs
         shapes = [partial_shape(sharding)]
@@ -103,7 +110,7 @@ class Gather(Family):
         partial = graph.pointwise("Mul", found, mask)
         return [add_forward(graph, sharding, partial, graph.next_name(sharding.forward[0].op))]
 
-    def _first_index(self, sharding: Sharding) -> int:
+    def _first_index(self, sharding: OperatorSharding) -> int:
         table = sharding.inputs[0]
         [mesh_axis] = table.layout.tensor_map[self.axis]
         block = self.call.cluster.coordinate(sharding.mesh, mesh_axis)
@@ -112,7 +119,7 @@ class Gather(Family):
     def _is_plain(self) -> bool:
         return bool(self.batch_dims) or self.strategy[0][self.axis] == 1
 
-    def _plain(self) -> Rule:
+    def _plain(self) -> Placement:
         (table, indices), shared = self.strategy, self.batch_dims
         if table[self.axis] > 1 or table[:shared] != indices[:shared]:
             raise Refused(
@@ -121,12 +128,12 @@ class Gather(Family):
                 "its batch dims cut as those of the indices",
             )
         matrix = indices + table[shared:]
-        axes = down(len(matrix))
+        axes = axes_in_order(len(matrix))
         of_table, of_indices = axes[:shared] + axes[len(indices) :], axes[: len(indices)]
         output = of_table[: self.axis] + of_indices[shared:] + of_table[self.axis + 1 :]
-        return Rule(matrix, [of_table, of_indices], [output], repeats_first=False)
+        return Placement(matrix, [of_table, of_indices], [output], repeats_first=False)
 
-    def _manual(self) -> Rule:
+    def _manual(self) -> Placement:
         table, indices = self.strategy
         blocks = len(self.rows)
         self.require_ndim(1, bool(indices), "at least 1")
@@ -144,23 +151,23 @@ class Gather(Family):
         }
         if unmet := [text for text, met in requirements.items() if not met]:
             raise Refused("manual-split", f"a manual split needs {unmet[0]}")
-        axes, lead = down(len(table)), [UNCUT] * (len(indices) - 1)
-        return Rule(table, [axes, lead + axes[:1]], [lead + axes])
+        axes, lead = axes_in_order(len(table)), [UNCUT] * (len(indices) - 1)
+        return Placement(table, [axes, lead + axes[:1]], [lead + axes])
 
-    def _both_cut(self) -> Rule:
+    def _both_cut(self) -> Placement:
         """The looked-up axis and the indices are both cut, which works in three forms."""
         over_rows = [Collective("AllReduce", (0,), "sum")]
         if prod(map(prod, self.strategy)) == self.devices:
             match self.axis, self.strategy[0], self.strategy[1]:
                 case 0, (rows, 1), (batch, 1):
                     maps = [[0, UNCUT], [1, UNCUT]]
-                    return Rule((batch, rows), maps, [[1, UNCUT, UNCUT]], over_rows)
+                    return Placement((batch, rows), maps, [[1, UNCUT, UNCUT]], over_rows)
                 case 0, (rows, 1), (batch, sequence) if batch > 1:
                     maps = [[0, UNCUT], [2, 1]]
-                    return Rule((batch, sequence, rows), maps, [[2, 1, UNCUT]], over_rows)
+                    return Placement((batch, sequence, rows), maps, [[2, 1, UNCUT]], over_rows)
                 case 0, (rows, columns), (batch,):
                     over_rows = [Collective("AllReduce", (1,), "sum")]
-                    return Rule((batch, rows, columns), [[1, 0], [2]], [[2, 0]], over_rows)
+                    return Placement((batch, rows, columns), [[1, 0], [2]], [[2, 0]], over_rows)
                 case 1, (_, _), (_,):
                     raise Refused(
                         "miscompiled",
@@ -174,7 +181,7 @@ class Gather(Family):
             f"{self.devices} devices, and a strategy [[a, 1], [b, c]] or [[a, e], [b]] with b > 1",
         )
 
-    def _table_cut(self) -> Rule:
+    def _table_cut(self) -> Placement:
         table, indices = self.strategy
         self.require_ndim(0, len(table) <= 2, "at most 2 when its looked-up axis is cut")
         self.require_ndim(1, bool(indices), "at least 1 when the looked-up axis is cut")
@@ -184,23 +191,25 @@ class Gather(Family):
                 f"the table is cut over {prod(table)} of {self.devices} devices; with its "
                 "looked-up axis cut, only a table cut by rows alone may use fewer than all",
             )
-        axes, whole = down(len(table)), [UNCUT] * len(indices)
+        axes, whole = axes_in_order(len(table)), [UNCUT] * len(indices)
         if self.axis:
             if self.call.out_strategy is not None:
                 raise Refused("out-strategy", "a lookup on a cut axis 1 takes no output strategy")
             scatter = Collective("ReduceScatter", (0,), "sum")
-            return Rule(table, [axes, whole], [[0, *whole]], [scatter], (1, prod(table)))
+            return Placement(table, [axes, whole], [[0, *whole]], [scatter], (1, prod(table)))
         combine = Collective("AllReduce", (axes[0],), "sum")
-        rule = Rule(table, [axes, whole], [whole + axes[1:]], [combine], repeats_first=True)
+        placement = Placement(
+            table, [axes, whole], [whole + axes[1:]], [combine], repeats_first=True
+        )
         if self.call.out_strategy is None and self.shapes[1][0] % table[0] == 0:
-            return _scattered(rule)
-        return self._as_asked(rule)
+            return _scattered(placement)
+        return self._with_out_strategy(placement)
 
-    def _as_asked(self, rule: Rule) -> Rule:
+    def _with_out_strategy(self, placement: Placement) -> Placement:
         """An output strategy chooses between AllReduce and ReduceScatter."""
         if self.call.out_strategy is None:
-            return rule
-        choices = [rule, _scattered(rule)] if rule.forward else [rule]
+            return placement
+        choices = [placement, _scattered(placement)] if placement.forward else [placement]
         by_strategy = {choice.out_strategy: choice for choice in choices}
         if self.call.out_strategy not in by_strategy:
             raise Refused(
@@ -218,13 +227,13 @@ class EmbeddingLookup(Gather):
     constants = ("offset",)
     attributes = ("primitive_target", *_MANUAL)
 
-    def rule(self) -> Rule:
+    def placement(self) -> Placement:
         if self.attrs.get("primitive_target") != "CPU" or self.attrs.get("offset", 0):
             raise Refused(
                 "embedding-target",
                 'EmbeddingLookup shards only with primitive_target "CPU" and offset 0',
             )
-        return super().rule()
+        return super().placement()
 
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:
@@ -233,7 +242,7 @@ class EmbeddingLookup(Gather):
                 yield replace(variant, attrs={**variant.attrs, "primitive_target": "CPU"})
 
     def build(
-        self, graph: GraphBuilder, sharding: Sharding, inputs: Sequence[Value]
+        self, graph: GraphBuilder, sharding: OperatorSharding, inputs: Sequence[Value]
     ) -> Sequence[Value]:
         naming, plain = graph.naming, self._is_plain()
         name = naming.instance if plain else naming.redistribution(0)
@@ -242,10 +251,12 @@ class EmbeddingLookup(Gather):
         return [add_forward(graph, sharding, found, naming.forward(0))]
 
 
-def _scattered(rule: Rule) -> Rule:
-    """`rule` with a ReduceScatter, which cuts the result's dim 0 further."""
-    [step], [[first, *rest]] = rule.forward, rule.outputs
+def _scattered(placement: Placement) -> Placement:
+    """`placement` with a ReduceScatter, which cuts the result's dim 0 further."""
+    [step], [[first, *rest]] = placement.forward, placement.outputs
     assert isinstance(first, int)
     return replace(
-        rule, outputs=[[(first, *step.axes), *rest]], forward=[replace(step, op="ReduceScatter")]
+        placement,
+        outputs=[[(first, *step.axes), *rest]],
+        forward=[replace(step, op="ReduceScatter")],
     )

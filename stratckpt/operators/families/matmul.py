@@ -10,9 +10,9 @@ from stratckpt.core.layout import UNCUT
 from stratckpt.operators.broadcast import broadcast_cuts, broadcast_shape, stretched
 from stratckpt.operators.call import Call, spelled
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import Family, Names, Rule, down
+from stratckpt.operators.family import Family, Names, Placement, axes_in_order
 from stratckpt.operators.graph import GraphBuilder, Value
-from stratckpt.operators.sharding import Collective, Sharding
+from stratckpt.operators.sharding import Collective, OperatorSharding
 
 _M, _K, _N = 2, 1, 0
 _T = TypeVar("_T")
@@ -42,11 +42,11 @@ class MatMul(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [self.result]
 
-    def rule(self) -> Rule:
+    def placement(self) -> Placement:
         if self._gathers_inputs():
             self._scatters(self.strategy[0], contracted=1)
             gathers = [Collective("AllGather", (axis,)) for axis in (0, 1)]
-            return Rule(self.strategy[0], [down(2)] * 2, [down(2)], gathers)
+            return Placement(self.strategy[0], [axes_in_order(2)] * 2, [axes_in_order(2)], gathers)
         a, b = map(_swapped, self.strategy, self.transposes)
         (m, k), (other_k, n) = a[-2:], b[-2:]
         if k != other_k:
@@ -59,9 +59,11 @@ class MatMul(Family):
         inputs = [self._tensor_map(0, _M, _K), self._tensor_map(1, _K, _N)]
         if self._scatters((*batch, m, n), contracted=k):
             scatter = Collective("ReduceScatter", (_K,), "sum")
-            return Rule(matrix, inputs, [down(2)], [scatter], output_matrix=(m * k, n))
-        output = [axis for axis in down(len(matrix)) if axis != _K]
-        return Rule(matrix, inputs, [output], [Collective("AllReduce", (_K,), "sum")])
+            return Placement(
+                matrix, inputs, [axes_in_order(2)], [scatter], output_matrix=(m * k, n)
+            )
+        output = [axis for axis in axes_in_order(len(matrix)) if axis != _K]
+        return Placement(matrix, inputs, [output], [Collective("AllReduce", (_K,), "sum")])
 
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:
@@ -70,13 +72,13 @@ class MatMul(Family):
             stretched(x[:-2], a[:-2], b[:-2]) + x[-2:],
             stretched(weight[:-2], b[:-2], a[:-2]) + weight[-2:],
         )
-        # Dense layers transpose their weight, so that comes first.
+        # The first variant is the most usual: Dense layers transpose their weight.
         for flags in ((False, True), (False, False), (True, False), (True, True)):
             attrs = dict(zip(cls.attributes, flags, strict=False))
             yield replace(call, shapes=shapes, attrs=attrs)
 
     def build(
-        self, graph: GraphBuilder, sharding: Sharding, inputs: Sequence[Value]
+        self, graph: GraphBuilder, sharding: OperatorSharding, inputs: Sequence[Value]
     ) -> Sequence[Value]:
         if not self._gathers_inputs():
             return super().build(graph, sharding, inputs)
@@ -84,20 +86,20 @@ class MatMul(Family):
         for step in sharding.forward:
             [index], group = step.axes, sharding.group(step)
             whole[index] = graph.collective(step.op, whole[index], group, graph.next_name(step.op))
-            if index == 0:  # AllGather stacks rows, and x is short of columns.
+            if index == 0:  # AllGather joins on dim 0, but x must be joined on dim 1.
                 pieces = graph.split(whole[0], len(group), graph.next_name("Split"))
                 graph.skip(len(group))
                 whole[0] = graph.concat([pieces], 1)
         return [graph.add("MatMul", whole, sharding.output_slices)]
 
     def _gathers_inputs(self) -> bool:
-        """Plain matrices cut alike over all devices are gathered along k instead of reduced."""
+        """Whether the compiler gathers both inputs along k, instead of summing partial results."""
         a, b = self.strategy
         return a == b and len(a) == 2 and prod(a) == self.devices and not any(self.transposes)
 
     def _tensor_map(self, index: int, rows: int, columns: int) -> list[int]:
         shape = self.shapes[index]
-        batch = [axis + 3 for axis in down(len(shape) - 2)]
+        batch = [axis + 3 for axis in axes_in_order(len(shape) - 2)]
         axes = _swapped((*batch, rows, columns), self.transposes[index])
         return [UNCUT if length == 1 else axis for axis, length in zip(axes, shape, strict=True)]
 

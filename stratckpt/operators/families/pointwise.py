@@ -1,4 +1,4 @@
-"""Operators of one tensor whose result lies as their input does."""
+"""Operators of one tensor, whose result has the input's layout."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from stratckpt.operators.call import Call
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import Family, Names, Rule, down
+from stratckpt.operators.family import Family, Names, Placement, axes_in_order
 from stratckpt.operators.names import Naming
-from stratckpt.operators.sharding import Sharding
+from stratckpt.operators.sharding import OperatorSharding
 
 
 class Unary(Family):
@@ -21,16 +21,18 @@ class Unary(Family):
     )
     attributes = None
 
-    def rule(self) -> Rule:
+    def placement(self) -> Placement:
         [cuts] = self.strategy
-        return Rule(cuts, [down(len(cuts))], [down(len(cuts))] * len(self.outputs))
+        return Placement(
+            cuts, [axes_in_order(len(cuts))], [axes_in_order(len(cuts))] * len(self.outputs)
+        )
 
 
 class Dropout(Unary):
     ops = ("Dropout",)
     outputs = ("y", "mask")
 
-    def local_name(self, naming: Naming, sharding: Sharding) -> str:
+    def local_name(self, naming: Naming, sharding: OperatorSharding) -> str:
         """Ranks that repeat work must draw the same mask, so they get a new node with seeds."""
         return naming.redistribution(0) if sharding.repeats > 1 else naming.instance
 
@@ -39,7 +41,7 @@ class Cast(Unary):
     ops = ("Cast",)
     constants = ("dtype",)
 
-    def shard(self) -> Sharding:
+    def shard(self) -> OperatorSharding:
         note = (
             "Cast has this layout only when strategies are searched. In semi-automatic mode it "
             "ignores its strategy, and tensors pass through as they are."
@@ -51,7 +53,7 @@ class Softmax(Family):
     ops = ("Softmax", "LogSoftmax")
     attributes = ("axis",)
 
-    def rule(self) -> Rule:
+    def placement(self) -> Placement:
         [cuts] = self.strategy
         self.require_ndim(0, bool(cuts), "at least 1")
         if not (normalised := self.dims(self.attrs.get("axis", -1), len(cuts))):
@@ -62,7 +64,7 @@ class Softmax(Family):
                     "softmax-axis",
                     f"{self.call.op} normalises dim {dim}, which is cut into {cuts[dim]} parts",
                 )
-        return Rule(cuts, [down(len(cuts))], [down(len(cuts))])
+        return Placement(cuts, [axes_in_order(len(cuts))], [axes_in_order(len(cuts))])
 
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:

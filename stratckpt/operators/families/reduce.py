@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import UNCUT
 from stratckpt.operators.call import Call
-from stratckpt.operators.family import Family, Rule, add_forward, down
+from stratckpt.operators.family import Family, Placement, add_forward, axes_in_order
 from stratckpt.operators.graph import GraphBuilder, Value
-from stratckpt.operators.sharding import Collective, Sharding
+from stratckpt.operators.sharding import Collective, OperatorSharding
 
 _COMBINED_BY = {
     "ReduceSum": "sum",
@@ -31,18 +31,20 @@ class Reduce(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [self._after(self.shapes[0], kept_as=1)]
 
-    def rule(self) -> Rule:
+    def placement(self) -> Placement:
         [cuts] = self.strategy
-        axes = down(len(cuts))
+        axes = axes_in_order(len(cuts))
         combine = Collective(
             "AllReduce", tuple(axes[dim] for dim in self.reduced), _COMBINED_BY[self.call.op]
         )
         data_parallel = cuts[:1] == (self.devices,)
         local = self.attrs.get("cross_batch") and (self.call.op != "ReduceMean" or data_parallel)
-        return Rule(cuts, [axes], [self._after(axes, kept_as=UNCUT)], [] if local else [combine])
+        return Placement(
+            cuts, [axes], [self._after(axes, kept_as=UNCUT)], [] if local else [combine]
+        )
 
     def build(
-        self, graph: GraphBuilder, sharding: Sharding, inputs: Sequence[Value]
+        self, graph: GraphBuilder, sharding: OperatorSharding, inputs: Sequence[Value]
     ) -> Sequence[Value]:
         if self.call.op != "ReduceMean" or not sharding.forward:
             return super().build(graph, sharding, inputs)

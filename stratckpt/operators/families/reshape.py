@@ -12,11 +12,11 @@ from stratckpt.core.layout import UNCUT
 from stratckpt.operators.call import Call, spelled
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.families.pointwise import Unary
-from stratckpt.operators.family import Family, Rule, down
+from stratckpt.operators.family import Family, Placement, axes_in_order
 from stratckpt.operators.graph import GraphBuilder, Value
 from stratckpt.operators.redistribution.nodes import add_moves
 from stratckpt.operators.redistribution.plan import Redistribution, redistribute
-from stratckpt.operators.sharding import Sharding
+from stratckpt.operators.sharding import OperatorSharding
 
 
 class Reshape(Family):
@@ -40,12 +40,14 @@ class Reshape(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [self.result]
 
-    def rule(self) -> Rule:
+    def placement(self) -> Placement:
         [cuts] = self.strategy
         # With no operator before it to say otherwise, the compiler repeats along the slowest axis.
-        return Rule(cuts, [down(len(cuts))], [[UNCUT] * len(self.result)], repeats_first=True)
+        return Placement(
+            cuts, [axes_in_order(len(cuts))], [[UNCUT] * len(self.result)], repeats_first=True
+        )
 
-    def shard(self) -> Sharding:
+    def shard(self) -> OperatorSharding:
         sharding = super().shard()
         if (wanted := self.call.out_strategy) is not None:
             if [len(cuts) for cuts in wanted] != [len(self.result)]:
@@ -64,11 +66,11 @@ class Reshape(Family):
         return replace(sharding, notes=(note,))
 
     def build(
-        self, graph: GraphBuilder, sharding: Sharding, inputs: Sequence[Value]
+        self, graph: GraphBuilder, sharding: OperatorSharding, inputs: Sequence[Value]
     ) -> Sequence[Value]:
         plan = self._plan(sharding)
-        places = down(len(plan.primitives))  # The compiler inserts them last to first.
+        places = axes_in_order(len(plan.primitives))  # The compiler inserts them last to first.
         return [add_moves(graph, plan, inputs[0], map(graph.naming.redistribution, places))]
 
-    def _plan(self, sharding: Sharding) -> Redistribution:
+    def _plan(self, sharding: OperatorSharding) -> Redistribution:
         return redistribute(sharding.inputs[0], sharding.outputs[0], alltoall=self.call.alltoall)

@@ -1,4 +1,4 @@
-"""Consecutive same-mode convolutions that share one split on H and one Concat."""
+"""Consecutive convolutions with pad_mode "same" that share one split on H and one Concat."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

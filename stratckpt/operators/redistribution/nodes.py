@@ -6,11 +6,11 @@ from stratckpt.operators.cluster import Cluster
 from stratckpt.operators.graph import Graph, GraphBuilder, Value, span
 from stratckpt.operators.names import Naming
 from stratckpt.operators.redistribution.plan import Redistribution, Reshape
-from stratckpt.operators.redistribution.steps import Step
+from stratckpt.operators.redistribution.steps import RedistributionStep
 
 
 def redistribution_graph(plan: Redistribution, cluster: Cluster, naming: Naming) -> Graph:
-    """`naming` is that of the node that produces the tensor."""
+    """The nodes are named after the one that produces the tensor, which `naming` describes."""
     graph = GraphBuilder(naming, cluster)
     names = (naming.redistribution(place, op) for place, op in enumerate(plan.primitives))
     return graph.finish(
@@ -29,7 +29,9 @@ def add_moves(graph: GraphBuilder, plan: Redistribution, x: Value, names: Iterab
     return x
 
 
-def _add_step(graph: GraphBuilder, step: Step, x: Value, names: Iterator[str]) -> Value:
+def _add_step(
+    graph: GraphBuilder, step: RedistributionStep, x: Value, names: Iterator[str]
+) -> Value:
     if step.concat_dim is None:
         assert step.split_dim is not None
         length = x.shape[step.split_dim] // step.count

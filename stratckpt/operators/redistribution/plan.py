@@ -6,9 +6,9 @@ from math import prod
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
 from stratckpt.operators.errors import CaseError
-from stratckpt.operators.redistribution.steps import Step, steps_between
+from stratckpt.operators.redistribution.steps import RedistributionStep, steps_between
 from stratckpt.operators.redistribution.unify import Unified, unify
-from stratckpt.operators.sharding import Tensor
+from stratckpt.operators.sharding import Operand
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,15 @@ class Cost:
 
 @dataclass(frozen=True)
 class Redistribution:
-    source: Tensor
-    target: Tensor
+    source: Operand
+    target: Operand
     unified: Unified | None
     """None if the tensor has to be gathered whole on the way."""
-    moves: tuple[Step | Reshape, ...]
+    moves: tuple[RedistributionStep | Reshape, ...]
 
     @property
-    def steps(self) -> list[Step]:
-        return [move for move in self.moves if isinstance(move, Step)]
+    def steps(self) -> list[RedistributionStep]:
+        return [move for move in self.moves if isinstance(move, RedistributionStep)]
 
     @property
     def primitives(self) -> list[str]:
@@ -73,14 +73,14 @@ class Redistribution:
         return total + Cost(computation=2 * reshaped, memory=2 * reshaped)
 
 
-def redistribute(source: Tensor, target: Tensor, *, alltoall: bool = False) -> Redistribution:
+def redistribute(source: Operand, target: Operand, *, alltoall: bool = False) -> Redistribution:
     _check_same_tensor(source, target)
-    moves: list[Step | Reshape]
+    moves: list[RedistributionStep | Reshape]
     if unified := unify(source, target):
         moves = [*steps_between(unified.source, unified.target, alltoall=alltoall)]
         if moves:
-            first = Tensor("", unified.shape, unified.source).slice_shape()
-            last = Tensor("", unified.shape, unified.target).slice_shape()
+            first = Operand("", unified.shape, unified.source).slice_shape()
+            last = Operand("", unified.shape, unified.target).slice_shape()
             moves[:0] = _reshape(source.slice_shape(), first)
             moves += _reshape(last, target.slice_shape())
         else:
@@ -95,7 +95,7 @@ def redistribute(source: Tensor, target: Tensor, *, alltoall: bool = False) -> R
     return Redistribution(source, target, unified, tuple(moves))
 
 
-def _check_same_tensor(source: Tensor, target: Tensor) -> None:
+def _check_same_tensor(source: Operand, target: Operand) -> None:
     if prod(source.shape) != prod(target.shape):
         raise CaseError(
             f"shapes {list(source.shape)} and {list(target.shape)} differ in their element counts"
@@ -116,7 +116,7 @@ def _whole(layout: Layout) -> Layout:
     return replace(layout, tensor_map=((),) * layout.ndim)
 
 
-def _step_cost(step: Step, elements: int) -> Cost:
+def _step_cost(step: RedistributionStep, elements: int) -> Cost:
     if step.concat_dim is None:
         return Cost(computation=elements, memory=elements)
     stacked = elements * (step.count + 1)

@@ -7,7 +7,7 @@ from stratckpt.core.mesh import Mesh
 
 
 @dataclass(frozen=True)
-class Step:
+class RedistributionStep:
     """One mesh axis stops cutting `concat_dim`, starts cutting `split_dim`, or both."""
 
     mesh: Mesh
@@ -35,7 +35,7 @@ class Step:
         return ("AllGather", "Split", "Concat") if self.concat_dim else ("AllGather",)
 
 
-def steps_between(source: Layout, target: Layout, *, alltoall: bool) -> list[Step]:
+def steps_between(source: Layout, target: Layout, *, alltoall: bool) -> list[RedistributionStep]:
     return _Walk(source, target, alltoall).run()
 
 
@@ -47,9 +47,9 @@ class _Walk:
             for layout in (source, target)
         )
         self.alltoall = alltoall
-        self.steps: list[Step] = []
+        self.steps: list[RedistributionStep] = []
 
-    def run(self) -> list[Step]:
+    def run(self) -> list[RedistributionStep]:
         while self.current != self.goal:
             before = len(self.steps)
             while self._split_free_axes() | self._move_held_axes():
@@ -88,7 +88,7 @@ class _Walk:
         return self.current[dim] == UNCUT != self.goal[dim]
 
     def _take(self, axis: int, split_dim: int | None = None, concat_dim: int | None = None) -> None:
-        self.steps.append(Step(self.mesh, axis, split_dim, concat_dim))
+        self.steps.append(RedistributionStep(self.mesh, axis, split_dim, concat_dim))
         if concat_dim is not None:
             self.current[concat_dim] = UNCUT
         if split_dim is not None:

@@ -1,7 +1,8 @@
-"""One mesh and one shape that are fine enough to spell two layouts.
+"""Splitting mesh axes and tensor dims until two layouts share one mesh and one shape.
 
-A list is described by its *marks*, the running products from the left: [2, 4] has 1, 2 and 8.
-Refining a list adds marks, so the common refinement of two lists is the union of theirs.
+A list of sizes is described by its *marks*, the running products from the left: [2, 4] has the
+marks 1, 2 and 8, and [4, 2] has 1, 4 and 8. Splitting a size adds a mark, so the list that refines
+both has the union of their marks: 1, 2, 4 and 8, which is [2, 2, 2].
 """
 
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import UNCUT, Layout
-from stratckpt.operators.sharding import Tensor
+from stratckpt.operators.sharding import Operand
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class _Cut(NamedTuple):
     parts: int
 
 
-def unify(source: Tensor, target: Tensor) -> Unified | None:
+def unify(source: Operand, target: Operand) -> Unified | None:
     """None if there is no common refinement, as for meshes [3, 8] and [8, 3]."""
     mesh_marks = _marks(source.layout.mesh.sizes) | _marks(target.layout.mesh.sizes)
     shape_marks = _marks(source.shape) | _marks(target.shape)
@@ -61,7 +62,7 @@ def unify(source: Tensor, target: Tensor) -> Unified | None:
     return Unified(shape, *layouts)
 
 
-def _cuts(tensor: Tensor) -> list[_Cut]:
+def _cuts(tensor: Operand) -> list[_Cut]:
     mesh = tensor.layout.mesh
     return [
         _Cut(prod(mesh.sizes[: -1 - axis]), prod(tensor.shape[:dim]), mesh.size(axis))

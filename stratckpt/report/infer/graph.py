@@ -44,7 +44,8 @@ def show_dot(graph: Graph) -> None:
     for node in graph.nodes:
         constants = [str(operand) for operand in node.operands if not isinstance(operand, Value)]
         label = _quoted(node.op, node.name, *constants, *_attributes(node), _shapes(node))
-        communicates = isinstance(node.attrs.get("group"), str)  # A convolution's is a number.
+        # A collective's group is a name. A convolution's group is a number.
+        communicates = isinstance(node.attrs.get("group"), str)
         fill = ", style=filled, fillcolor=lightblue" if communicates else ""
         lines.append(f"  {_quoted(node.label)} [label={label}{fill}]")
         lines += [

@@ -96,7 +96,7 @@ def _picture(halos: Halos, own: LocalConvolution) -> list[str]:
 
 
 def _drawn(parts: int, own: int) -> list[int | None]:
-    """The positions to draw, with None for a gap: all of a few, or else the ends and one's own."""
+    """The positions to draw. Of many, only the ends and the rank's own, with None for a gap."""
     if parts <= _MAX_DRAWN:
         return list(range(parts))
     inner = min(max(own, 1), parts - 2)

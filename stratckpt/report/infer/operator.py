@@ -2,14 +2,14 @@
 
 from stratckpt.core.layout import Layout
 from stratckpt.operators.call import spelled
-from stratckpt.operators.sharding import Sharding, Tensor
+from stratckpt.operators.sharding import Operand, OperatorSharding
 from stratckpt.report.console import say, say_table
 from stratckpt.report.infer import halos
 from stratckpt.report.infer.parts import show_notes
 from stratckpt.text import counted, numbered, ranges
 
 
-def document(sharding: Sharding) -> dict[str, object]:
+def document(sharding: OperatorSharding) -> dict[str, object]:
     call = sharding.call
     return {
         "op": call.op,
@@ -45,7 +45,7 @@ def layout_document(layout: Layout) -> dict[str, object]:
     return {"dev_matrix": layout.mesh.sizes, "tensor_map": layout.spelled_map}
 
 
-def show(sharding: Sharding) -> None:
+def show(sharding: OperatorSharding) -> None:
     call, cluster = sharding.call, sharding.call.cluster
     stages = f" in {cluster.stages} stages" if cluster.stages > 1 else ""
     say(
@@ -94,7 +94,7 @@ def show(sharding: Sharding) -> None:
     show_notes(sharding.notes)
 
 
-def _tensor(sharding: Sharding, tensor: Tensor) -> dict[str, object]:
+def _tensor(sharding: OperatorSharding, tensor: Operand) -> dict[str, object]:
     box = tensor.box(sharding.call.cluster.local_rank)
     return {
         "name": tensor.name,

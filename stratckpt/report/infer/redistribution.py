@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from stratckpt.operators.redistribution.plan import Cost, Redistribution, Reshape
-from stratckpt.operators.redistribution.steps import Step
+from stratckpt.operators.redistribution.steps import RedistributionStep
 from stratckpt.report.console import say, say_table
 from stratckpt.report.infer.parts import show_notes
 
@@ -53,14 +53,14 @@ def show(plan: Redistribution, element_size: int) -> None:
         )
 
 
-def _step_document(step: Step) -> dict[str, object]:
+def _step_document(step: RedistributionStep) -> dict[str, object]:
     dims = {"split_dim": step.split_dim, "concat_dim": step.concat_dim}
     named = [dim for dim in dims.values() if dim is not None]
     place = dims if len(named) == 2 else {"dim": named[0]}
     return {"op": step.op, **place, "axis": step.axis, "count": step.count}
 
 
-def _row(move: Step | Reshape) -> tuple[str, str, str]:
+def _row(move: RedistributionStep | Reshape) -> tuple[str, str, str]:
     if isinstance(move, Reshape):
         return "Reshape", f"each slice to {list(move.shape)}", "Reshape"
     axis = f"axis {move.axis} ({move.count} ranks)"

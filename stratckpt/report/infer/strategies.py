@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from stratckpt.operators.call import Call
-from stratckpt.operators.conv.search import Candidate
+from stratckpt.operators.conv.search import SearchCandidate
 from stratckpt.report.console import say, say_table
 from stratckpt.report.infer.parts import refusal_document, show_notes
 from stratckpt.text import counted
 
 
-def document(call: Call, candidates: Sequence[Candidate]) -> dict[str, object]:
+def document(call: Call, candidates: Sequence[SearchCandidate]) -> dict[str, object]:
     return {
         "op": call.op,
         "devices": call.cluster.devices,
@@ -24,7 +24,7 @@ def document(call: Call, candidates: Sequence[Candidate]) -> dict[str, object]:
     }
 
 
-def show(call: Call, candidates: Sequence[Candidate]) -> None:
+def show(call: Call, candidates: Sequence[SearchCandidate]) -> None:
     count = "1 strategy" if len(candidates) == 1 else f"{len(candidates):,} strategies"
     say((call.op, "bold"), f" has {count} on {counted(call.cluster.stage_devices, 'device')}")
     say()
