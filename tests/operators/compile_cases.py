@@ -15,11 +15,12 @@ import sys
 from pathlib import Path
 
 
-def start_mindspore(devices, rank):
+def start_mindspore(devices, rank, *, dump_graphs=True):
     # Under a launcher's variables, simulation level 0 compiles without opening a socket.
     os.environ |= {"MS_SIMULATION_LEVEL": "0", "OMPI_COMMAND": "python", "PMIX_RANK": "0"}
-    os.environ |= {"RANK_SIZE": devices, "RANK_ID": rank, "GLOG_v": "3", "MS_DEV_SAVE_GRAPHS": "1"}
-    os.environ["USING_HASH_NAME"] = "off"
+    os.environ |= {"RANK_SIZE": devices, "RANK_ID": rank, "GLOG_v": "3"}
+    if dump_graphs:
+        os.environ |= {"MS_DEV_SAVE_GRAPHS": "1", "USING_HASH_NAME": "off"}
     import mindspore
     import mindspore.communication
 
