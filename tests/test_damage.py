@@ -1,135 +1,209 @@
-"""Seeded fuzzing: damaged input gets a result or a message, never a traceback or a hang."""
+"""Seeded fuzzing: damaged input gets a message, or a result that is right.
+
+Each test first shows that its commands accept the undamaged input, and at the end that they refused
+some of the damage. Otherwise it would pass without reaching the code that it is for.
+"""
 
 import json
 import shutil
-import tempfile
-from contextlib import suppress
-from pathlib import Path
+from collections import Counter
+from random import Random
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import stratckpt
 from stratckpt import Degrees, StratckptError
 from tests import naive
 from tests.naive import Cut, counting
-from tests.support import MANUAL, RUNS, cli, fails, layout, sharded, strategy
+from tests.support import MANUAL, RECORD, RUNS, cli, fails, layout, sharded, strategy
 
 pytestmark = pytest.mark.filterwarnings("ignore::stratckpt.StratckptWarning")
 
-DICE = st.randoms(use_true_random=True)
-"""Seeded, but even: Hypothesis would favour a file's first bytes."""
-NUMBERS = st.sampled_from([-2, -1, 0, 1, 2, 3, 4, 7, 64, 2**20, 2**31 - 1, 2**32, 2**63 - 1, 2**70])
-ODD_VALUES = st.one_of(
-    NUMBERS,
-    NUMBERS,
-    st.lists(NUMBERS, max_size=4),
-    st.sampled_from([None, True, 1.5, "", "../x", "F32", {}, [[]], [[0, 1], -1], [2] * 40]),
-)
-TENSORS = {"l.0.w": counting(4, 4), "adam_m.l.0.w": counting(4, 4), "step_num": counting(1)}
+NUMBERS = [-2, -1, 0, 1, 2, 3, 4, 7, 64, 2**20, 2**31 - 1, 2**32, 2**63 - 1, 2**70]
+ODDITIES = [None, True, 1.5, "", "../x", "F32", {}, [[]], [[0, 1], -1], [2] * 40]
+HUGE_VARINTS = [b"\xff" * 9 + b"\x01", b"\xff\xff\xff\x7f"]
+TENSORS = {
+    "l.0.w": counting(4, 4),
+    "adam_m.l.0.w": counting(4, 4, start=100),
+    "step_num": counting(1),
+}
 STAGE = {"l.0.w": Cut((2, 2), (0, -1), opt=-1), "adam_m.l.0.w": Cut((2, 2), (0, -1), opt=-1)}
+TARGET = dict.fromkeys(STAGE, Cut((2,), (-1, 0)))
+FOR_STRATEGIES = {"validate", "show", "diff", "to json", "to ckpt"}
+FOR_WEIGHTS = {"validate", "show", "merge", "reshard", "diff values"}
 
 
-def mutate_bytes(data, draw):
+def mutate_bytes(data, dice):
     data = bytearray(data)
-    for _ in range(draw(st.integers(1, 3))):
-        at, new = draw(DICE).randint(0, len(data)), draw(DICE).randbytes(draw(st.integers(0, 3)))
-        new = draw(st.sampled_from([new, new, b"\xff" * 9 + b"\x01", b"\xff\xff\xff\x7f"]))
-        data[at : draw(st.sampled_from([at + len(new)] * 4 + [at, len(data)]))] = new
+    for _ in range(dice.randint(1, 3)):
+        at, new = dice.randint(0, len(data)), dice.randbytes(dice.randint(0, 3))
+        new = dice.choice([new, new, *HUGE_VARINTS])
+        data[at : dice.choice([at + len(new)] * 4 + [at, len(data)])] = new
     return bytes(data)
 
 
-def mutate_json(document, draw):
+def mutate_json(data, dice):
     def places(node):
         for key in list(node) if isinstance(node, dict) else range(len(node)):
             yield node, key
             if isinstance(node[key], dict | list):
                 yield from places(node[key])
 
-    for _ in range(draw(st.integers(1, 2))):
+    document = json.loads(data)
+    for _ in range(dice.randint(1, 2)):
         if found := list(places(document)):
-            node, key = draw(DICE).choice(found)
-            node[key] = json.loads(json.dumps(draw(ODD_VALUES)))
-            if draw(DICE).random() < 0.15:
+            node, key = dice.choice(found)
+            numbers = dice.choices(NUMBERS, k=dice.randint(0, 4))
+            values = [*dice.choices(NUMBERS, k=2), numbers, dice.choice(ODDITIES)]
+            node[key] = json.loads(json.dumps(dice.choice(values)))
+            if dice.random() < 0.15:
                 del node[key]
     return json.dumps(document).encode()
 
 
-def use_every_way(path, folder):
-    """Any exception but the product's own fails the test."""
-    for use in (
-        lambda: stratckpt.validate(path, deep=True),
-        lambda: stratckpt.describe(path, rank=0),
-        lambda: stratckpt.diff(path, RUNS["special"] / "manual_split_rank_0.json"),
-        lambda: stratckpt.convert(path, folder / "converted.json"),
-        lambda: stratckpt.convert(path, folder / "converted.ckpt"),
-        lambda: stratckpt.derive(path, folder / "derived.ckpt", Degrees(dp=2, mp=2, pp=1)),
-        lambda: stratckpt.merge_weights(path, folder / "merged.safetensors"),
-    ):
-        with suppress(StratckptError):
-            use()
+def mutate_header(data, dice):
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = mutate_json(data[8:end], dice)
+    return len(header).to_bytes(8, "little") + header + data[end:]
 
 
-@pytest.mark.parametrize("name", ["s.ckpt", "s.json", "group.pb", "w.ckpt", "w.safetensors"])
-@settings(max_examples=120)
-@given(st.data())
-def test_mutated_bytes(name, data):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, name)
-        if name.startswith("w"):
-            naive.save(path, TENSORS, checksum=data.draw(st.booleans()))
-        else:
-            pattern = "group*" if name == "group.pb" else f"manual_split_rank_0{path.suffix}"
-            shutil.copyfile(next(RUNS["special"].glob(pattern)), path)
-        path.write_bytes(mutate_bytes(path.read_bytes(), data.draw))
-        use_every_way(path, Path(folder))
+def use_every_way(source, original, target, out):
+    """The result of each command that accepts `source`. Any other exception fails the test."""
+    uses = {
+        "validate": lambda: stratckpt.validate(source, deep=True),
+        "show": lambda: stratckpt.describe(source, rank=0),
+        "diff": lambda: stratckpt.diff(source, target),
+        "to json": lambda: stratckpt.convert(source, out / "converted.json"),
+        "to ckpt": lambda: stratckpt.convert(source, out / "converted.ckpt"),
+        "derive": lambda: stratckpt.derive(source, out / "derived.ckpt", Degrees(dp=2, mp=2, pp=1)),
+        "merge": lambda: stratckpt.merge_weights(source, out / "merged.safetensors"),
+        "reshard": lambda: stratckpt.reshard(source, out / "run", target, form="safetensors"),
+        "diff values": lambda: stratckpt.diff_values(original, source),
+    }
+    results = {}
+    for name, use in uses.items():
+        try:
+            results[name] = use()
+        except StratckptError as error:
+            assert error.message
+    if "validate" in results and not results["validate"].ok:
+        del results["validate"]
+    if "reshard" not in results:
+        assert not list(out.glob("run/checkpoint/*/*.safetensors"))
+    return results
 
 
-@settings(max_examples=250)
-@given(st.data())
-def test_mutated_json_strategies(data):
-    layouts = {"0-w": layout(**sharded(-1)), "0-adam_m.w": layout(), "1-t": layout(**MANUAL)}
-    operators = [("MatMul_w", [[2, 1], [4, 1]], 0), ("Gather_t", [[4, 1], [1, 4]], 1)]
-    with tempfile.TemporaryDirectory() as folder:
-        path = strategy(Path(folder), layouts, operators)
-        path.write_bytes(mutate_json(json.loads(path.read_text()), data.draw))
-        use_every_way(path, Path(folder))
+def fuzz(source, files, mutate, *, rounds, accepted_by, check=lambda results, out: None):
+    """Damage one of `files`, which are `source` or lie in it, and give it to every command."""
+    folder = source.parent
+    copy = shutil.copytree if source.is_dir() else shutil.copyfile
+    original = copy(source, folder / f"original_{source.name}")
+    target, out = naive.save_strategy(folder / "target" / "strategy.ckpt", TARGET), folder / "out"
 
+    def attempt():
+        out.mkdir()
+        results = use_every_way(source, original, target, out)
+        check(results, out)
+        shutil.rmtree(out)
+        return results.keys()
 
-@settings(max_examples=120)
-@given(st.data())
-def test_mutated_headers_within_a_run(data):
-    with tempfile.TemporaryDirectory() as folder:
-        run = naive.save_run(Path(folder, "run"), TENSORS, STAGE)
-        path = naive.rank_file(run, data.draw(st.integers(0, 3)))
+    assert attempt() >= accepted_by
+    refusals = Counter()
+    for seed in range(rounds):
+        print("seed", seed)  # pytest shows it on a failure.
+        dice = Random(seed)
+        path = dice.choice(files)
         whole = path.read_bytes()
-        end = 8 + int.from_bytes(whole[:8], "little")
-        header = mutate_json(json.loads(whole[8:end]), data.draw)
-        path.write_bytes(len(header).to_bytes(8, "little") + header + whole[end:])
-        use_every_way(run, Path(folder))
+        path.write_bytes(mutate(whole, dice))
+        refusals.update(accepted_by - attempt())
+        path.write_bytes(whole)
+    assert refusals.keys() == accepted_by
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("forms")
-    run = naive.save_run(root / "run", TENSORS, STAGE)
-    counters = {"epoch_num": 1, "global_step": 1, "global_batch_size": 1}
-    for form in ("checkpoint2", "unified"):
-        stratckpt.reshard(run, root / form, form=form, counters=counters)
-    return root
+def only_bytes(ranks):
+    return [{name: stored.data for name, stored in held.items()} for held in ranks]
+
+
+def assert_exact(results, out):
+    """What a command writes, it writes as if there had been no damage."""
+    if "reshard" in results:
+        assert only_bytes(naive.load_run(out / "run")) == only_bytes(naive.slices(TENSORS, TARGET))
+    if "merge" in results:
+        merged = naive.load(out / "merged.safetensors")
+        assert only_bytes([merged]) == [{name: full.tobytes() for name, full in TENSORS.items()}]
+
+
+@pytest.mark.parametrize("name", ["manual_split_rank_0.ckpt", "manual_split_rank_0.json"])
+def test_mutated_strategy_bytes(name, tmp_path):
+    path = shutil.copyfile(RUNS["special"] / name, tmp_path / name)
+    fuzz(path, [path], mutate_bytes, rounds=120, accepted_by=FOR_STRATEGIES)
+
+
+def test_mutated_group_bytes(tmp_path):
+    path = shutil.copyfile(RUNS["special"] / "group_info_rank_1.pb", tmp_path / "group.pb")
+    fuzz(path, [path], mutate_bytes, rounds=120, accepted_by={"validate", "to json"})
+
+
+@pytest.mark.parametrize("suffix", [".ckpt", ".safetensors"])
+@pytest.mark.parametrize("checksum", [False, True])
+def test_mutated_weight_bytes(suffix, checksum, tmp_path):
+    path = naive.save(tmp_path / f"w{suffix}", TENSORS, checksum=checksum)
+    tensors = naive.load(path)
+
+    def check(results, out):
+        if "diff values" in results and results["diff values"].equal:
+            assert only_bytes([naive.load(path)]) == only_bytes([tensors])
+        if "reshard" in results:
+            assert stratckpt.diff_values(path, out / "run").equal
+
+    fuzz(path, [path], mutate_bytes, rounds=60, accepted_by=FOR_WEIGHTS, check=check)
+
+
+def test_mutated_json_strategies(tmp_path):
+    layouts = {name: layout(dev_matrix=[2, 2], **sharded(-1, 2)) for name in ("0-w", "0-adam_m.w")}
+    layouts["1-t"] = layout(dev_matrix=[4], **MANUAL)
+    operators = [("MatMul_w", [[2, 1], [2, 1]], 0), ("Gather_t", [[4, 1], [1, 4]], 1)]
+    path = strategy(tmp_path, layouts, operators)
+    fuzz(path, [path], mutate_json, rounds=250, accepted_by=FOR_STRATEGIES)
+
+
+def test_mutated_headers_within_a_run(tmp_path):
+    run = naive.save_run(tmp_path / "run", TENSORS, STAGE)
+    files = [naive.rank_file(run, rank) for rank in range(4)]
+    fuzz(run, files, mutate_header, rounds=120, accepted_by=FOR_WEIGHTS, check=assert_exact)
+
+
+@pytest.mark.parametrize("suffix", [".ckpt", ".safetensors"])
+def test_a_flipped_bit_in_a_shard_is_a_difference_and_fails_its_checksum(suffix, tmp_path):
+    original = naive.save_run(tmp_path / "a", TENSORS, STAGE, suffix=suffix, checksum=True)
+    run = shutil.copytree(original, tmp_path / "b")
+    target = naive.save_strategy(tmp_path / "strategy.ckpt", TARGET)
+    for rank, held in enumerate(naive.slices(TENSORS, STAGE)):
+        path = naive.rank_file(run, rank)
+        whole = path.read_bytes()
+        at = whole.index(held["adam_m.l.0.w"].data) + 5 * rank
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        [difference] = stratckpt.diff_values(original, run).differences
+        assert (difference.name, difference.count) == ("adam_m.l.0.w", 1)
+        with pytest.raises(StratckptError, match="checksum"):
+            stratckpt.reshard(run, tmp_path / f"out_{rank}", target)
+        path.write_bytes(whole)
 
 
 @pytest.mark.parametrize("name", ["metadata.json", "common.json", "param_name_map.json"])
-@settings(max_examples=80)
-@given(data=st.data())
-def test_mutated_indexes(name, folders, data):
-    with tempfile.TemporaryDirectory() as folder:
-        form = "unified" if "map" in name else "checkpoint2"
-        run = Path(shutil.copytree(folders / form, Path(folder, form)))
-        [path] = run.rglob(name)
-        path.write_bytes(mutate_json(json.loads(path.read_text()), data.draw))
-        use_every_way(run, Path(folder))
+def test_mutated_indexes(name, tmp_path):
+    source, run = naive.save_run(tmp_path / "source", TENSORS, STAGE), tmp_path / "run"
+    counters = {"epoch_num": 1, "global_step": 1, "global_batch_size": 1}
+    form = "unified" if "map" in name else "checkpoint2"
+    stratckpt.reshard(source, run, form=form, counters=counters)
+    shutil.rmtree(run / RECORD)  # Or its checksums might refuse the damage before any reader did.
+
+    def check(results, out):
+        if "merge" in results:
+            merged = naive.load(out / "merged.safetensors")
+            assert all(merged[n].data == TENSORS[n].tobytes() for n in merged.keys() & STAGE)
+
+    fuzz(run, list(run.rglob(name)), mutate_json, rounds=80, accepted_by=FOR_WEIGHTS, check=check)
 
 
 def test_input_past_a_limit_is_refused_unread(tmp_path):
