@@ -12,10 +12,13 @@ from stratckpt import api
 from stratckpt.checkpoint.assembly import assemble
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.checkpoint.workers import Workers
+from stratckpt.core.names import is_accumulator
 from stratckpt.errors import StratckptError
 from stratckpt.forms.form import Request
-from stratckpt.forms.opening import form_named, open_run, require_usable
-from stratckpt.forms.ranks import rank_files
+from stratckpt.forms.opening import form_named, inspected, open_run, require_usable
+from stratckpt.forms.ranks import Ranks, rank_files
+from stratckpt.forms.saves import FileGroup, grouped
+from stratckpt.forms.unified import is_hyper_parameter
 from stratckpt.options import Reading, StrPath
 from stratckpt.planning.plan import Plan, Task, note_strings
 from stratckpt.planning.sourcing import source_ranks
@@ -24,6 +27,7 @@ from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.files import GroupFile
 from stratckpt.strategy.loading import StrategyReader, load_strategy
 from stratckpt.strategy.model import Strategy
+from stratckpt.text import counted
 from stratckpt.views.building import renamed
 from stratckpt.views.fusion import Fusion
 from stratckpt.weights.files import WeightIndexer, weight_format_for
@@ -110,11 +114,8 @@ def unified_safetensors(
     split_dst_file: tuple[int, ...] = (),
 ) -> None:
     """Write the unified folder. Removed redundancy is recognised whatever the flag says."""
-    step = re.search(r"([0-9]+_)?[0-9]+$", file_suffix or "")
-    reading = replace(_reading(src_strategy_file), step=step[0] if step else None)
-    source = open_run(locate(src_dir), reading)
-    if odd := [file for file in source.files if not file.path.stem.endswith(file_suffix or "")]:
-        raise StratckptError(f"this step's file does not end in {file_suffix!r}", where=odd[0].path)
+    reading = _reading(src_strategy_file)
+    source = _open_suffix(locate(src_dir), reading, file_suffix)
     viewed = _chosen(source.from_first_copies(all_tensors=False), choice_func)
     fusion = Fusion(viewed, Reading())
     request = Request(viewed, Targeting(viewed, reading, fusion).unsharded(), "unified")
@@ -131,7 +132,9 @@ def unified_safetensors(
     if len(split_dst_file) != 2 or not 1 <= split_dst_file[0] <= split_dst_file[1]:
         raise StratckptError(f"split_dst_file is {split_dst_file}; expected (i, n), 1 <= i <= n")
     machine, machines = split_dst_file
-    if own := range(len(plan.tasks))[machine - 1 :: machines]:
+    share, spare = divmod(len(plan.tasks), machines)
+    start = share * (machine - 1) + min(machine - 1, spare)
+    if own := range(start, start + share + (machine <= spare)):
         write_parts(own)
 
 
@@ -146,6 +149,34 @@ def restore_group_info_list(group_info_file_name: StrPath) -> list[int]:
 
 def _reading(strategy: StrPath | None) -> Reading:
     return Reading(strategy=strategy or None, whole=not strategy)
+
+
+def _open_suffix(folder: Location, reading: Reading, file_suffix: str | None) -> Checkpoint:
+    if not file_suffix:
+        return open_run(folder, reading)
+    shards = Ranks().shards(folder, reading)
+    found = [
+        (r, path) for g in shards.groups for r, files in g.candidates.items() for path, _ in files
+    ]
+    groups = grouped((rank, path) for rank, path in found if path.stem.endswith(file_suffix))
+    groups = [group for group in groups if _is_meant(group, file_suffix)] or groups
+    if len(groups) != 1:
+        raise StratckptError(
+            f"{counted(len(groups), 'save')} have files that end in {file_suffix!r}",
+            where=folder,
+            hint=f"file_suffix ends a name such as {found[0][1].stem}: -EPOCH_STEP for the "
+            "first launch, and _RESTART-EPOCH_STEP for a later one",
+        )
+    checkpoint = inspected(shards.open(groups[0]), reading)
+    require_usable(checkpoint, reading, in_part=False)
+    return checkpoint
+
+
+def _is_meant(group: FileGroup, file_suffix: str) -> bool:
+    """Where several saves end alike, each number counts in full, and no restart means the first."""
+    numbers = [int(number) for number in re.findall("[0-9]{1,18}", file_suffix)[-3:]]
+    named = [group.restart, *(group.step or ())]
+    return named[-len(numbers) :] == numbers and (len(numbers) == 3 or not group.restart)
 
 
 def _strategy(path: StrPath | None) -> Strategy:
@@ -172,10 +203,19 @@ def _write_ranks(
 
 
 def _chosen(source: Checkpoint, choose: Callable[[str], bool | str] | None) -> Checkpoint:
-    """With only the tensors that `choose` keeps, under the names that it gives them."""
+    """With only the tensors that `choose` keeps, under the names that it gives them.
+
+    As in MindSpore, it is not asked about counters or other tensors that go to hyper_param.
+    """
     tensors: dict[str, Tensor] = {}
     for name, tensor in source.tensors.items():
-        if choice := choose(name) if choose else name:
+        is_asked = not is_hyper_parameter(tensor, source) and not is_accumulator(name)
+        choice: object = choose(name) if choose and is_asked else True
+        if not isinstance(choice, bool | str) or choice == "":
+            raise StratckptError(
+                f"choice_func gave {choice!r} for {name}; expected a bool or a name"
+            )
+        if choice:
             name = choice if isinstance(choice, str) else name
             if name in tensors:
                 raise StratckptError(f"two tensors would be named {name}")

@@ -7,7 +7,7 @@ from stratckpt.errors import StratckptError
 
 
 class Fault(Enum):
-    """The kinds of problem that readers meet on their way. Each has a rule in `validation`."""
+    """The kinds of problem that readers meet on their way. Each has a rule in `validate`."""
 
     UNREADABLE = auto()
     SCHEMA = auto()
@@ -34,6 +34,11 @@ class Fault(Enum):
     UNLIKE_RECORD = auto()
     MIXED_OUTPUT = auto()
     DOUBTFUL_STEP = auto()
+    NO_TENSORS = auto()
+    MISSING_PARTS = auto()
+    INCOMPLETE_RANK = auto()
+    PARTIAL_OPTIMIZER_STATE = auto()
+    STALE_META = auto()
 
 
 @dataclass(frozen=True, slots=True)

@@ -234,6 +234,47 @@ def _(folder, is_bad):
     return folder / "out"
 
 
+@case("RUN013")
+def _(folder, is_bad):
+    shutil.copytree(RUNS["checkpoint2"] / "checkpoint/iteration_00000120", folder / "copy")
+    return (folder / "copy").rename(folder / ("iteration_00000200" if is_bad else "best"))
+
+
+@case("RUN014")
+def _(folder, is_bad):
+    return naive.save(folder / "w.safetensors", {} if is_bad else {"w": counting(0)})
+
+
+@case("RUN015")
+def _(folder, is_bad):
+    for part in (1, 2):
+        naive.save(folder / f"m-{part}-of-{2 + is_bad}.safetensors", {f"w{part}": counting(4)})
+    return folder
+
+
+@case("RUN016")
+def _(folder, is_bad):
+    path = naive.rank_file(small_run(folder, COPIES), 1)
+    naive.save(path, {}, notes={"remove_redundancy": str(not is_bad)})
+    return folder
+
+
+@case("RUN017")
+def _(folder, is_bad):
+    names = ["a", "b", "adam_m.a", "adam_v.a", *(["adam_m.b"] if is_bad else [])]
+    tensors = dict.fromkeys(names, counting(8, 4))
+    return naive.save_run(folder, tensors, dict.fromkeys(names, ROWS))
+
+
+@case("RUN018")
+def _(folder, is_bad):
+    path = naive.rank_file(small_run(folder), 1)
+    name = "net_rank_1-1_5.safetensors" if is_bad else path.name
+    meta = {"last_epoch": 1, "last_step": 5 if is_bad else 10, "last_ckpt_file": name}
+    (path.parent / "meta.json").write_text(json.dumps(meta))
+    return folder
+
+
 @case("DAT001")
 def _(folder, is_bad):
     path = naive.rank_file(small_run(folder, checksum=is_bad), 1)

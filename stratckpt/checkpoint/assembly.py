@@ -121,13 +121,13 @@ class _Assembly:
         self.stored = {name for group in self.everyone.groups for name in group.tensors}
         self.known = self.stored | self.listed.keys()
         self.lookup = LayoutLookup(strategy, self.known)
-        self.parameter_of = {name: names.parameter_of(name, self.known) for name in self.known}
+        self.owners = names.owners_among(self.known)
 
     def run(self) -> Checkpoint:
         problems: list[Problem] = []
         unseen: dict[str, Sequence[int]] = {}
         # Parameters go first: their shapes settle those of their optimizer state.
-        for name in sorted(self.stored, key=lambda n: (self.parameter_of[n] is not None, n)):
+        for name in sorted(self.stored, key=lambda n: (n in self.owners, n)):
             try:
                 self.tensors[name] = self._tensor(name)
             except ProblemError as error:
@@ -163,7 +163,7 @@ class _Assembly:
         )
         for other in tied:
             self._require_same(name, other, first, f"{first.file.path} has")
-        parameter = self.tensors.get(self.parameter_of[name] or name)
+        parameter = self.tensors.get(self.owners.get(name, name))
         # Adafactor lists a placeholder of another ndim where it keeps factors instead.
         is_placeholder = (
             parameter and name in self.listed and len(parameter.shape) > len(first.shape)
@@ -193,7 +193,7 @@ class _Assembly:
             ) from None
         shape = spec.shape
         if names.is_accumulator(name) and shape is None:
-            parameter = self.tensors.get(self.parameter_of[name] or name)
+            parameter = self.tensors.get(self.owners.get(name, name))
             shape = parameter.shape if parameter and len(parameter.shape) == len(shard) else None
         if shape is not None:
             layout = self._layout_for(replace(spec, tensor_shape=shape), shard, rank) or spec.layout
@@ -261,13 +261,13 @@ class _Assembly:
         """Tensors that no file has, though the strategy or other parameters' state suggest them."""
         expected = dict(self.listed)
         if self.checkpoint.lost_ranks:
-            prefixes = {n.partition(".")[0] for n in self.stored if self.parameter_of[n]}
-            parameters = [name for name in self.listed if not self.parameter_of[name]]
+            prefixes = {n.partition(".")[0] for n in self.stored if n in self.owners}
+            parameters = [name for name in self.listed if name not in self.owners]
             state = {f"{p}.{name}": self.listed[name] for p in prefixes for name in parameters}
             expected = state | expected
             # Weights saved without their optimizer lack all of its state, lost ranks or not.
             for name in self.listed:
-                if self.parameter_of[name] and name.partition(".")[0] not in prefixes:
+                if name in self.owners and name.partition(".")[0] not in prefixes:
                     del expected[name]
         return (
             (name, specs) for name, specs in sorted(expected.items()) if name not in self.stored
@@ -291,7 +291,7 @@ class _Assembly:
         stages = set()
         for number, stage in self.stages.items():
             wanted = {name for name, specs in self.listed.items() if number in specs}
-            wanted = {name for name in wanted if name in self.stored or not self.parameter_of[name]}
+            wanted = {name for name in wanted if name in self.stored or name not in self.owners}
             for group in stage.groups:
                 flag = next(iter(group.files.values())).index.metadata.get(REDUNDANCY_KEY)
                 if flag == "True" or (flag is None and not wanted <= group.tensors.keys()):

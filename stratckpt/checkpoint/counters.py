@@ -66,6 +66,12 @@ def whole_number(checkpoint: Checkpoint, name: str) -> int | None:
     return int(value) if value is not None and value >= 0 and float(value).is_integer() else None
 
 
+def global_step_of(checkpoint: Checkpoint) -> int | None:
+    """The steps since training began. A file's name counts only those of its epoch or launch."""
+    found = (whole_number(checkpoint, name) for name in (GLOBAL_STEP, "step_num"))
+    return checkpoint.extras.get(GLOBAL_STEP, next((n for n in found if n is not None), None))
+
+
 def counter_tensor(name: str, value: float) -> Tensor:
     type_name, shape = COUNTERS[name]
     dtype = BY_NAME[type_name]

@@ -2,13 +2,14 @@
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 from stratckpt.core.box import Box, Shape
 from stratckpt.core.layout import Layout
-from stratckpt.core.names import is_accumulator, is_per_rank, parameter_of
+from stratckpt.core.limits import MAX_DIMS
+from stratckpt.core.names import is_accumulator, is_per_rank, owners_among
 from stratckpt.findings import Problem
 from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Strategy
@@ -83,6 +84,11 @@ class Tensor:
     """The value of a counter that no weight file stores."""
     first_copy_only: bool = False
     """Whether its replicas may differ, so that `placements` has only the lowest rank's."""
+
+    @staticmethod
+    def whole_in(file: WeightFile, name: str) -> "Tensor":
+        dtype, shape, _ = file.index.tensors[name]
+        return Tensor(name, dtype, shape, (_whole_in(file, len(shape)),), has_layout=False)
 
     @property
     def nbytes(self) -> int:
@@ -169,6 +175,12 @@ class Checkpoint:
     recorded: Mapping[str, Any] = field(default_factory=dict)
     """What stratckpt knew of these tensors when it wrote them, by topic. See `writing.record`."""
 
+    @classmethod
+    def of_file(cls, file: WeightFile) -> "Checkpoint":
+        """With each tensor taken as whole."""
+        tensors = {name: Tensor.whole_in(file, name) for name in file.index.tensors}
+        return cls(file.path, "one file", {file: 0}, tensors)
+
     @property
     def format(self) -> WeightFormat:
         return next((file.index.format for file in self.files), "safetensors")
@@ -193,8 +205,7 @@ class Checkpoint:
     @cached_property
     def owners(self) -> dict[str, str]:
         """For each tensor of optimizer state, the parameter that it belongs to."""
-        known = self.names
-        return {name: owner for name in known if (owner := parameter_of(name, known))}
+        return owners_among(self.names)
 
     def parameter_of(self, name: str) -> str:
         """The parameter that a tensor is the optimizer state of, or else the tensor itself."""
@@ -215,6 +226,11 @@ class Checkpoint:
             for name, tensor in self.tensors.items()
         }
         return replace(self, tensors=tensors)
+
+
+@lru_cache(maxsize=MAX_DIMS)
+def _whole_in(file: WeightFile, ndim: int) -> Placement:
+    return Placement(Layout.replicated(ndim), (0,), (file,))
 
 
 def _first_allowed(copies: Iterable[Copy], allowed: Container[WeightFile] | None) -> Copy | None:

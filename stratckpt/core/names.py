@@ -1,7 +1,7 @@
 """What a tensor's name says about it."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Set
 from fnmatch import fnmatchcase
 
 from stratckpt.errors import StratckptError
@@ -39,6 +39,11 @@ def parameter_of(name: str, known: Container[str]) -> str | None:
     if first == "optimizer" and _is_state_prefix(second):
         return next((n for n in (f"{first}.{rest}", rest) if n in known), None)
     return None
+
+
+def owners_among(known: Set[str]) -> dict[str, str]:
+    """For each name of optimizer state, its parameter."""
+    return {name: owner for name in known if (owner := parameter_of(name, known))}
 
 
 def is_optimizer_state(name: str, known: Container[str]) -> bool:

@@ -1,12 +1,14 @@
 """What stratckpt must know of one kind of folder, to read it and to write it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stratckpt.checkpoint.counters import read_counter
-from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.model import Checkpoint, Step
 from stratckpt.errors import warn
+from stratckpt.findings import Problem
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
 from stratckpt.planning.targeting import Assignment
@@ -28,11 +30,22 @@ class Request:
     part_bytes: int | None = None
 
 
+class Save(NamedTuple):
+    """One of the saves in a folder, not yet opened."""
+
+    step: Step | None
+    """As far as names show it."""
+    restart: int
+    open: Callable[[], Checkpoint]
+
+
 class Form(ABC):
     names: tuple[FormName, ...] = ()
     """What `--as` calls it."""
     is_sharded = False
     """Whether it holds ranks' shards, as opposed to whole tensors."""
+
+    # Reading.
 
     @abstractmethod
     def recognises(self, path: Location) -> bool:
@@ -41,6 +54,38 @@ class Form(ABC):
     @abstractmethod
     def open(self, path: Location, reading: Reading) -> Checkpoint:
         """Read the headers. Raise only if there is nothing to look at; else list `problems`."""
+
+    def saves(self, path: Location, reading: Reading) -> list[Save]:
+        """The latest first."""
+        return [Save(None, 0, lambda: self.open(path, reading))]
+
+    def strategy_path(self, path: Location, reading: Reading) -> Location | None:
+        """The strategy that its shards are read by, if it needs one and has one."""
+        return None
+
+    def saved_ranks(self, path: Location) -> Sequence[int]:
+        """The ranks that have weights here, where names alone show them."""
+        return ()
+
+    # Validating.
+
+    def is_run(self, folder: Location, reading: Reading) -> bool:
+        """Whether a folder's files are to be checked together, and not each by itself."""
+        return self.recognises(folder)
+
+    def is_index(self, file: Location) -> bool:
+        """Whether a file says what its folder holds, so that checking it checks the folder."""
+        return False
+
+    def weight_paths(self, path: Location, reading: Reading) -> Sequence[Location]:
+        """The files to check one by one where they cannot be opened together."""
+        return ()
+
+    def resume_problems(self, path: Location, checkpoint: Checkpoint) -> Iterable[Problem]:
+        """What would spoil a trainer's resume, though stratckpt can read every tensor."""
+        return ()
+
+    # Writing.
 
     @abstractmethod
     def plan(self, request: Request) -> Plan: ...
@@ -52,6 +97,10 @@ class Form(ABC):
     def occupants(self, root: Location, request: Request, plan: Plan) -> Occupants:
         """Its files in `root` that the planned output would break, or be hidden by."""
         return Occupants()
+
+    def with_suffix(self, file: Location, suffix: str) -> bytes | None:
+        """A file of this form that names weight files, for when those get another suffix."""
+        return None
 
 
 def note_left_out(names: Sequence[str]) -> None:

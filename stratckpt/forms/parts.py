@@ -1,81 +1,107 @@
 """Whole tensors in one file or several: unified safetensors, and Hugging Face style folders."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from stratckpt.checkpoint.model import Checkpoint, Placement, Tensor
-from stratckpt.core.layout import Layout
-from stratckpt.core.limits import MAX_DIMS
+from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, Problem
-from stratckpt.forms.saves import FileName
+from stratckpt.forms.saves import FileName, as_prefix
 from stratckpt.options import Reading
 from stratckpt.storage.documents import file_within, read_json
-from stratckpt.storage.listing import files_in
+from stratckpt.storage.listing import each, files_in
 from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.loading import load_strategy
-from stratckpt.text import counted
-from stratckpt.weights.files import WeightIndexer
+from stratckpt.text import counted, numbered
+from stratckpt.weights.files import SUFFIXES, WeightIndexer
 from stratckpt.weights.index import WeightFile
 
 NAME_MAP = "param_name_map.json"
-HYPER_PARAMETERS = "hyper_param.safetensors"
+HYPER_PARAMETERS = "hyper_param"
 _HUGGING_FACE_INDEX = ".safetensors.index.json"
+_COUNTED_PART = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})", re.DOTALL)
+_UNIFIED_PART = re.compile(r"part([0-9]{1,6})")
 
 
 def open_file(file: WeightFile) -> Checkpoint:
     name = FileName.of(file.path)
-    tensors = {name: whole_tensor(name, file) for name in file.index.tensors}
-    return Checkpoint(
-        file.path,
-        "one file",
-        {file: 0},
-        tensors,
-        step=name.step,
-        prefix=name.prefix or "checkpoint",
-    )
+    return replace(Checkpoint.of_file(file), step=name.step, prefix=as_prefix(name.prefix))
 
 
 def part_index(folder: Location) -> Location | None:
     """The file that says which part has each tensor."""
-    indexes = (
-        folder / NAME_MAP,
-        *(p for p in files_in(folder) if p.name.endswith(_HUGGING_FACE_INDEX)),
-    )
+    indexes = (folder / NAME_MAP, *filter(is_index, files_in(folder)))
     return next((path for path in indexes if path.is_file()), None)
 
 
+def is_index(file: Location) -> bool:
+    return file.name == NAME_MAP or file.name.endswith(_HUGGING_FACE_INDEX)
+
+
+def loose_files(folder: Location) -> list[Location]:
+    """A folder that was converted in place has each file twice, so safetensors come first."""
+    return files_in(folder, (".safetensors",)) or files_in(folder, (".ckpt",))
+
+
 def open_parts(folder: Location) -> Checkpoint:
-    index = part_index(folder)
-    weight_map = _read_weight_map(index) if index else {}
-    if index:
-        paths = [file_within(folder, name, index) for name in sorted(set(weight_map.values()))]
-        paths += [path for path in [folder / HYPER_PARAMETERS] if path.exists()]
-    else:
-        paths = files_in(folder, (".safetensors",)) or files_in(folder, (".ckpt",))
-    present = [path for path in dict.fromkeys(paths) if path.exists()]
+    if not (index := part_index(folder)):
+        return open_unindexed(folder, loose_files(folder))
+    weight_map = _weight_map(read_json(index, "weight-map"))
+    paths = [file_within(folder, name, index) for name in sorted(set(weight_map.values()))]
+    paths += [path for path in loose_files(folder) if path.stem == HYPER_PARAMETERS]
+    paths = list(dict.fromkeys(paths))
+    exist = each(Location.exists, paths, folder)
+    present = [path for path, exists in zip(paths, exist, strict=True) if exists]
     files = dict(zip(present, WeightIndexer().all(present), strict=True))
-    unified = index == folder / NAME_MAP or folder / HYPER_PARAMETERS in files
-    kind = "unified safetensors" if unified else "whole tensors"
-    tensors, problems = {}, []
+    by_name = {name: files.get(folder / name) for name in set(weight_map.values())}
+    tensors, problems = {}, list(_stale_beside(index, paths))
     for name, file_name in weight_map.items():
-        file = files.get(folder / file_name)
-        if file and name in file.index.tensors:
-            tensors[name] = whole_tensor(name, file)
+        if (file := by_name[file_name]) and name in file.index.tensors:
+            tensors[name] = Tensor.whole_in(file, name)
         else:
-            problems.append(listed_but_absent(name, folder / file_name, index or folder))
+            problems.append(listed_but_absent(name, folder / file_name, index))
     problems += _add_unmapped(tensors, files.values(), weight_map)
-    return Checkpoint(folder, kind, dict.fromkeys(files.values(), 0), tensors, problems=problems)
+    problems += missing_parts(folder, paths)
+    ranks = dict.fromkeys(files.values(), 0)
+    return Checkpoint(folder, _kind([index, *paths]), ranks, tensors, problems=problems)
 
 
-def whole_tensor(name: str, file: WeightFile) -> Tensor:
-    dtype, shape, _ = file.index.tensors[name]
-    return Tensor(name, dtype, shape, (_whole_in(file, len(shape)),), has_layout=False)
+def open_unindexed(folder: Location, paths: Sequence[Location]) -> Checkpoint:
+    files, tensors = WeightIndexer().all(paths), dict[str, Tensor]()
+    problems = [*_add_unmapped(tensors, files, {}), *missing_parts(folder, paths)]
+    return Checkpoint(folder, _kind(paths), dict.fromkeys(files, 0), tensors, problems=problems)
 
 
-@lru_cache(maxsize=MAX_DIMS)
-def _whole_in(file: WeightFile, ndim: int) -> Placement:
-    return Placement(Layout.replicated(ndim), (0,), (file,))
+def is_numbered_part(path: Location) -> bool:
+    return _COUNTED_PART.fullmatch(path.stem) is not None
+
+
+def missing_parts(where: Location, paths: Iterable[Location]) -> Iterator[Problem]:
+    """What names such as `model-00001-of-00003` and `part2` show to be missing."""
+    series: dict[tuple[str, int], set[int]] = defaultdict(set)
+    unified = set()
+    for path in paths:
+        if found := _COUNTED_PART.fullmatch(path.stem):
+            series[found[1], int(found[3])].add(int(found[2]))
+        elif found := _UNIFIED_PART.fullmatch(path.stem):
+            unified.add(int(found[1]))
+    gaps = [
+        (set(range(1, count) if 0 in numbers else range(1, count + 1)) - numbers, f" of {count}")
+        for (_, count), numbers in series.items()
+    ]
+    gaps.append((set(range(max(unified, default=0))) - unified, ""))
+    for absent, of_count in gaps:
+        if absent:
+            yield Problem(
+                f"it lacks {numbered('part', absent)}{of_count}, as the file names show",
+                where,
+                hint="give a folder that has every part; --allow-missing goes on without them",
+                fault=Fault.MISSING_PARTS,
+            )
 
 
 def listed_but_absent(name: str, path: Location, index: Location) -> Problem:
@@ -89,10 +115,50 @@ def listed_but_absent(name: str, path: Location, index: Location) -> Problem:
     )
 
 
-def _read_weight_map(index: Location) -> dict[str, str]:
+def as_unsharded(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
+    """Raises if the user gave a strategy that cuts these tensors."""
+    if reading.strategy is None or reading.whole:
+        return checkpoint
+    strategy = load_strategy(locate(reading.strategy)).require_sound()
+    if any(spec.layout.shards > 1 for _, _, spec in strategy.entries()):
+        raise StratckptError(
+            f"{strategy.path} cuts tensors over {counted(strategy.devices, 'rank')}, but there "
+            "are no rank_N folders here, or files named PREFIX_N",
+            where=checkpoint.path,
+            hint="give the folder that has them; or drop --strategy, if these tensors are whole",
+        )
+    return checkpoint
+
+
+def index_with_suffix(index: Location, suffix: str) -> bytes:
     document = read_json(index, "weight-map")
+    weight_map = _weight_map(document)
+    for name, file_name in weight_map.items():
+        stem, dot, old = file_name.rpartition(".")
+        weight_map[name] = stem + suffix if (dot + old).lower() in SUFFIXES else file_name
+    return json.dumps(document, indent=2, ensure_ascii=False).encode() + b"\n"
+
+
+def _weight_map(document: dict[str, Any]) -> dict[str, str]:
     inner = document.get("weight_map")
-    return dict(inner if isinstance(inner, dict) else document)
+    return inner if isinstance(inner, dict) else document
+
+
+def _kind(paths: Iterable[Location]) -> str:
+    is_unified = any(path.name == NAME_MAP or path.stem == HYPER_PARAMETERS for path in paths)
+    return "unified safetensors" if is_unified else "whole tensors"
+
+
+def _stale_beside(index: Location, listed: Sequence[Location]) -> Iterator[Problem]:
+    """transformers takes model.safetensors and ignores its index, and MindFormers the reverse."""
+    whole = index.parent / index.name.removesuffix(".index.json")
+    if whole != index and whole not in listed and whole.exists():
+        yield Problem(
+            f"it has both {whole.name} and an index of other files, which may be another model's",
+            index.parent,
+            hint=f"remove the one that is stale, or give {whole} itself",
+            fault=Fault.MIXED_STEPS,
+        )
 
 
 def _add_unmapped(
@@ -108,23 +174,8 @@ def _add_unmapped(
                     f"also in {other.name}, and nothing says which to take",
                     file.path,
                     name,
-                    hint="name one file; or if these are ranks' shards, put each in a rank_N "
-                    "folder and give --strategy",
+                    hint="name one file, or a --step; if these are ranks' shards, give --strategy",
                     fault=Fault.MIXED_STEPS,
                 )
                 return
-            tensors[name] = whole_tensor(name, file)
-
-
-def as_unsharded(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
-    if reading.strategy is None or reading.whole:
-        return checkpoint
-    strategy = load_strategy(locate(reading.strategy)).require_sound()
-    if any(spec.layout.shards > 1 for _, _, spec in strategy.entries()):
-        raise StratckptError(
-            f"{strategy.path} cuts tensors over {counted(strategy.devices, 'rank')}, but there "
-            "are no rank_N folders here",
-            where=checkpoint.path,
-            hint="give the folder that has them; or drop --strategy, if these tensors are whole",
-        )
-    return checkpoint
+            tensors[name] = Tensor.whole_in(file, name)

@@ -3,36 +3,33 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any
 
-from stratckpt.checkpoint.assembly import assemble
-from stratckpt.checkpoint.checks.coverage import with_coverage
+from stratckpt.checkpoint.checks.resuming import lacking_ranks
 from stratckpt.checkpoint.model import Checkpoint, Step
-from stratckpt.errors import warn
-from stratckpt.findings import Fault, Problem
-from stratckpt.forms.form import Form, Request, note_only_tensors
-from stratckpt.forms.saves import (
-    META_FILE,
-    WEIGHTS_FOLDER,
-    FileName,
-    Save,
-    rank_folders,
-    saves_in,
-    weights_folder,
-)
+from stratckpt.findings import Fault, FormatError, Problem
+from stratckpt.forms.form import Form, Request, Save, note_only_tensors
+from stratckpt.forms.saves import WEIGHTS_FOLDER, FileName, grouped
+from stratckpt.forms.shards import Shards
 from stratckpt.options import Reading
 from stratckpt.planning.plan import OutputFile, Plan, Task, contents_for
 from stratckpt.planning.targeting import Assignment
-from stratckpt.storage.listing import files_in
+from stratckpt.storage.documents import not_json, read_document
+from stratckpt.storage.listing import each, files_in
 from stratckpt.storage.location import Location, locate
-from stratckpt.strategy.loading import STRATEGY_FOLDER, load_strategy
+from stratckpt.strategy.loading import STRATEGY_FOLDER
 from stratckpt.strategy.protobuf import encode_strategy
 from stratckpt.text import counted, numbered
-from stratckpt.weights.files import SUFFIXES, WeightIndexer
+from stratckpt.weights.files import SUFFIXES
 from stratckpt.weights.index import WeightFormat
 from stratckpt.weights.safetensors import REDUNDANCY_KEY
 from stratckpt.writing.occupancy import Occupants
 
+NETWORK_FOLDER = "checkpoint_network"
+META_FILE = "meta.json"
+_LAST_FILE = "last_ckpt_file"
+_RANK_FOLDER = re.compile(r"rank_([0-9]{1,7})")
 _STRATEGY_FILE = re.compile(r"ckpt_strategy_rank_[0-9]+\.ckpt")
 
 
@@ -41,10 +38,51 @@ class Ranks(Form):
     is_sharded = True
 
     def recognises(self, path: Location) -> bool:
-        return weights_folder(path) is not None
+        return bool(rank_folders(_weights_folder(path)))
 
     def open(self, path: Location, reading: Reading) -> Checkpoint:
-        return _open_rank_folders(path, weights_folder(path) or path, reading)
+        shards = self.shards(path, reading)
+        _require_strategy(shards)
+        return shards.open_latest()
+
+    def saves(self, path: Location, reading: Reading) -> list[Save]:
+        shards = self.shards(path, reading)
+        _require_strategy(shards)
+        return shards.saves()
+
+    def shards(self, path: Location, reading: Reading) -> Shards:
+        weights = _weights_folder(path)
+        folders = rank_folders(weights)
+        listings = each(lambda one: files_in(one, SUFFIXES), list(folders.values()), weights)
+        by_rank = zip(folders, listings, strict=True)
+        if not (groups := grouped((rank, file) for rank, files in by_rank for file in files)):
+            message = "no .ckpt or .safetensors files in its rank folders"
+            hint = "check that the job saved a checkpoint here"
+            raise Problem(message, weights, hint=hint, fault=Fault.MISSING_SHARDS).error()
+        return Shards(path, weights, groups, self.strategy_path(path, reading), reading)
+
+    def strategy_path(self, path: Location, reading: Reading) -> Location | None:
+        given = reading.strategy
+        return locate(given) if given else strategy_folder_for(_weights_folder(path))
+
+    def saved_ranks(self, path: Location) -> Sequence[int]:
+        return list(rank_folders(_weights_folder(path)))
+
+    def is_run(self, folder: Location, reading: Reading) -> bool:
+        """Logs have rank folders too."""
+        folders = rank_folders(_weights_folder(folder)).values()
+        has_files = any(files_in(rank, SUFFIXES) for rank in folders)
+        return bool(folders) and (has_files or (folder / STRATEGY_FOLDER).is_dir())
+
+    def weight_paths(self, path: Location, reading: Reading) -> Sequence[Location]:
+        return self.shards(path, reading).chosen()[0].paths
+
+    def resume_problems(self, path: Location, checkpoint: Checkpoint) -> Iterator[Problem]:
+        shards = self.shards(path, Reading())
+        yield from _without_a_common_step(shards)
+        yield from lacking_ranks(checkpoint)
+        metas = [folder / META_FILE for folder in rank_folders(shards.folder).values()]
+        yield from filter(None, each(_meta_problem, metas, path))
 
     def plan(self, request: Request) -> Plan:
         note_only_tensors(request.source)
@@ -68,50 +106,23 @@ class Ranks(Form):
             same += [path for path in strategies if _STRATEGY_FILE.fullmatch(path.name)]
         return Occupants(*([path.relative_to(root) for path in found] for found in (same, others)))
 
-
-def _open_rank_folders(path: Location, folder: Location, reading: Reading) -> Checkpoint:
-    given = reading.strategy or strategy_folder_for(folder)
-    strategy = load_strategy(locate(given)).require_whole() if given else None
-    saves = saves_in(folder, reading.step)
-    ranks = rank_folders(folder)
-    if strategy is None and max(ranks) > 0 and not reading.whole:
-        raise Problem(
-            f"there are {counted(len(ranks), 'rank folder')}, but no strategy for them",
-            path,
-            hint="give --strategy; or --whole, if every rank holds whole tensors",
-            fault=Fault.NO_STRATEGY,
-        ).error()
-
-    indexer = WeightIndexer()
-
-    def open_save(save: Save) -> Checkpoint:
-        files = dict(zip(paths := save.files(), indexer.all(list(paths.values())), strict=True))
-        checkpoint = assemble(path, strategy, files, whole=reading.whole)
-        return replace(checkpoint, step=save.step, restart=save.restart, prefix=save.prefix)
-
-    latest = open_save(saves[0])
-    if not _lacks_shards(latest, reading):
-        _note_later_restart(saves, latest)
-        return latest
-    for save in saves[1:]:
-        if save.step and not _lacks_shards(earlier := open_save(save), reading):
-            lost = f" lacks {numbered('rank', latest.lost_ranks)}" if latest.lost_ranks else ""
-            message = f"{saves[0]}{lost or ' lacks shards'}; using {save}"
-            hint = "restore the missing files, or delete the incomplete step"
-            problem = Problem(message, folder, hint=hint, fault=Fault.INCOMPLETE_STEP)
-            return replace(earlier, problems=[*earlier.problems, problem])
-    return latest
+    def with_suffix(self, file: Location, suffix: str) -> bytes | None:
+        if file.name != META_FILE:
+            return None
+        meta = _read_meta(file)
+        if isinstance(meta, dict) and isinstance(name := meta.get(_LAST_FILE), str):
+            meta[_LAST_FILE] = name.rpartition(".")[0] + suffix
+        return _encoded_meta(meta)
 
 
-def _lacks_shards(checkpoint: Checkpoint, reading: Reading) -> bool:
-    problems = with_coverage(checkpoint, optimizer=reading.optimizer).problems
-    return any(problem.fault is Fault.MISSING_SHARDS for problem in problems)
+def rank_of_folder(folder: Location) -> int | None:
+    found = _RANK_FOLDER.fullmatch(folder.name)
+    return int(found[1]) if found else None
 
 
-def _note_later_restart(saves: Sequence[Save], chosen: Checkpoint) -> None:
-    last = max(saves, key=lambda save: save.restart)
-    if last.restart > chosen.restart:
-        warn(f"{chosen.path}: using {saves[0]}, the highest; the last launch reached only {last}")
+def rank_folders(folder: Location) -> dict[int, Location]:
+    numbered = ((rank_of_folder(path), path) for path in folder.folders())
+    return dict(sorted((rank, path) for rank, path in numbered if rank is not None))
 
 
 def strategy_folder_for(weights: Location) -> Location | None:
@@ -124,6 +135,72 @@ def strategy_folder_for(weights: Location) -> Location | None:
     )
 
 
+def _weights_folder(path: Location) -> Location:
+    """The folder at or in `path` that has the rank_N folders, if any has."""
+    options = (path / WEIGHTS_FOLDER, path, path / NETWORK_FOLDER)
+    return next((folder for folder in options if rank_folders(folder)), path)
+
+
+def _require_strategy(shards: Shards) -> None:
+    if shards.strategy_path or shards.reading.whole:
+        return
+    if max(ranks := rank_folders(shards.folder)) > 0:
+        raise Problem(
+            f"there are {counted(len(ranks), 'rank folder')}, but no strategy for them",
+            shards.path,
+            hint="give --strategy; or --whole, if every rank holds whole tensors",
+            fault=Fault.NO_STRATEGY,
+        ).error()
+
+
+def _without_a_common_step(shards: Shards) -> Iterator[Problem]:
+    ranks = {rank for group in shards.groups for rank in group.candidates}
+    usual = max(shards.groups, key=lambda group: len(group.candidates))
+    if odd := ranks - usual.candidates.keys():
+        yield Problem(
+            f"no step is on every rank: {usual} is not on {numbered('rank', odd)}",
+            shards.folder,
+            actual=len(usual.candidates),
+            expected=len(ranks),
+            hint="gather the files of one save",
+            fault=Fault.MIXED_STEPS,
+        )
+
+
+def _read_meta(path: Location) -> Any:
+    """Unlike other JSON it may have lone surrogates, for a file name that is not UTF-8."""
+    try:
+        return json.loads(read_document(path))
+    except (ValueError, RecursionError) as error:
+        raise not_json(error, path) from None
+
+
+def _encoded_meta(meta: object) -> bytes:
+    return json.dumps(meta, separators=(",", ":")).encode()
+
+
+def _meta_problem(path: Location) -> Problem | None:
+    def problem(message: str) -> Problem:
+        hint = "make it name the rank's latest file, with that file's epoch and step"
+        return Problem(message, path, hint=hint, fault=Fault.STALE_META)
+
+    if not path.is_file():
+        return None
+    try:
+        meta = _read_meta(path)
+    except FormatError as error:
+        return problem(error.message)
+    if not isinstance(meta, dict) or not isinstance(name := meta.get(_LAST_FILE), str):
+        return problem(f"it has no {_LAST_FILE}")
+    file = path.parent / PurePosixPath(name).name
+    if file not in path.parent.files():
+        return problem(f"it names {name}, which is not in its folder")
+    step, stated = FileName.of(file).step, (meta.get("last_epoch"), meta.get("last_step"))
+    if step and stated != step:
+        return problem(f"it has epoch {stated[0]} and step {stated[1]}, but names {name}")
+    return None
+
+
 def _plan(source: Checkpoint, assignment: Assignment, file_format: WeightFormat) -> Plan:
     target = assignment.strategy
     strategies = {n: encode_strategy(stage.as_file()) for n, stage in target.stages.items()}
@@ -132,9 +209,9 @@ def _plan(source: Checkpoint, assignment: Assignment, file_format: WeightFormat)
     for stage, rank, file in rank_files(source, assignment, file_format):
         name = f"{source.prefix}_rank_{rank}-{step}.{file_format}"
         folder = f"{WEIGHTS_FOLDER}/rank_{rank}"
-        meta = {"last_epoch": step.epoch, "last_step": step.step, "last_ckpt_file": name}
+        meta = {"last_epoch": step.epoch, "last_step": step.step, _LAST_FILE: name}
         documents = {_strategy_name(rank): strategies[stage]} if strategies else {}
-        documents[f"{folder}/{META_FILE}"] = json.dumps(meta, separators=(",", ":")).encode()
+        documents[f"{folder}/{META_FILE}"] = _encoded_meta(meta)
         tasks.append(Task(rank, (file._replace(name=f"{folder}/{name}"),), documents, stage))
     return Plan(tasks, {_strategy_name(target.ranks(n)[0]): data for n, data in strategies.items()})
 

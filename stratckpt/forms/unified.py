@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import orjson
 
-from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.errors import warn
 from stratckpt.forms.form import Form, Request, note_only_tensors
 from stratckpt.forms.parts import HYPER_PARAMETERS, NAME_MAP, as_unsharded, open_parts
@@ -16,7 +16,7 @@ from stratckpt.storage.location import Location
 from stratckpt.writing.occupancy import Occupants
 
 PART_BYTES = 3 << 30
-_OWN_FILE = re.compile(rf"part[0-9]+\.safetensors|{NAME_MAP}|{HYPER_PARAMETERS}")
+_OWN_FILE = re.compile(rf"(part[0-9]+|{HYPER_PARAMETERS})\.safetensors|{NAME_MAP}")
 _NEEDED_TO_RESUME = ("epoch_num", "step_num", "loss_scale", "global_batch_size")
 
 
@@ -42,16 +42,26 @@ class Unified(Form):
         return Occupants(same_save=found) if request.form in self.names else Occupants(others=found)
 
 
+def is_hyper_parameter(tensor: Tensor, source: Checkpoint) -> bool:
+    """MindSpore loads all of hyper_param, but from the parts only what a strategy lists."""
+    if source.strategy and source.strategy.parameters:
+        return not any(stored.has_layout for stored in tensor.stored)
+    files = (file for one in tensor.stored for p in one.placements for file in p.files if file)
+    return tensor.is_scalar or any(file.path.stem == HYPER_PARAMETERS for file in files)
+
+
 def _plan(source: Checkpoint, entries: Sequence[Entry], part_bytes: int) -> Plan:
-    scalars = [entry for entry in entries if entry.tensor.is_scalar]
-    weights = [entry for entry in entries if not entry.tensor.is_scalar]
+    unlisted = [entry for entry in entries if is_hyper_parameter(entry.tensor, source)]
+    weights = [entry for entry in entries if not is_hyper_parameter(entry.tensor, source)]
     absent = [name for name in _NEEDED_TO_RESUME if name not in source.tensors]
     if 0 < len(absent) < len(_NEEDED_TO_RESUME):
         warn(
             f"to resume training from this folder MindFormers needs {', '.join(absent)}, which the "
             "source lacks; --global-batch-size and --counter NAME=VALUE add them"
         )
-    hyper = OutputFile(HYPER_PARAMETERS, contents_for(source, "safetensors", scalars))
+    hyper = OutputFile(
+        f"{HYPER_PARAMETERS}.safetensors", contents_for(source, "safetensors", unlisted)
+    )
     tasks = []
     weight_map: dict[str, str] = {}
     for number, part in enumerate(_balanced(weights, part_bytes)):

@@ -71,7 +71,7 @@ class Targeting:
             everywhere = [] if names.is_accumulator(name) else entries
             for stage in _target_specs(lookup, name) or everywhere:
                 unseen[stage].append(name)
-        self._require_reason_for(unlisted, target, lookup)
+        self._require_reason_for(unlisted, target)
         _note_accumulators(accumulators)
         for tensor in unlisted:
             entry = self._entry(tensor, Layout.replicated(len(tensor.shape), target.stage_devices))
@@ -120,9 +120,7 @@ class Targeting:
         if state and self.reading.optimizer:
             warn(f"the source lacks optimizer state that the target lists: {some(state)}")
 
-    def _require_reason_for(
-        self, unlisted: list[Tensor], target: Strategy, lookup: LayoutLookup
-    ) -> None:
+    def _require_reason_for(self, unlisted: list[Tensor], target: Strategy) -> None:
         """The target may cut a tensor that it does not list, or have lost the stage that does."""
         trained = set(self.source.owners.values())
         patterns = set(map(names.pattern_of, target.parameters))
@@ -138,7 +136,7 @@ class Targeting:
             return self.source.strategy is None and is_weight
 
         doubtful = [tensor.name for tensor in unlisted if is_doubtful(tensor)]
-        doubtful = [name for name in doubtful if not names.parameter_of(name, lookup.known)]
+        doubtful = [name for name in doubtful if name not in self.source.owners]
         if not doubtful or not target.stages:
             return
         message = (

@@ -12,6 +12,10 @@ class DType(NamedTuple):
     numpy: str
     """What numpy reads the bytes as: unsigned integers where it has no such type."""
     dims_count_nibbles: bool = False
+    packed_bits: int = 0
+    """Of a value, where that is less than a byte. An element here is then a byte of a row."""
+    unaligned_shape: tuple[int, ...] = ()
+    """In values, of a packed tensor whose rows end inside a byte. Here it is one row of bytes."""
 
 
 _LOADABLE_FROM_CKPT = (
@@ -24,6 +28,12 @@ _LOADABLE_FROM_CKPT = (
 _SAFETENSORS_ONLY = (
     DType("Float8E4M3FN", "F8_E4M3", 1, "u1"),
     DType("Float8E5M2", "F8_E5M2", 1, "u1"),
+    DType("Float8E4M3FNUZ", "F8_E4M3FNUZ", 1, "u1"),
+    DType("Float8E5M2FNUZ", "F8_E5M2FNUZ", 1, "u1"),
+    DType("Float8E8M0", "F8_E8M0", 1, "u1"),
+    DType("Float6E2M3", "F6_E2M3", 1, "u1", packed_bits=6),
+    DType("Float6E3M2", "F6_E3M2", 1, "u1", packed_bits=6),
+    DType("Float4E2M1", "F4", 1, "u1", packed_bits=4),
     DType("Complex64", "C64", 8, "<c8"),
 )
 

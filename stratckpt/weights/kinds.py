@@ -1,5 +1,6 @@
 """Telling files apart. Strategy files and weight files both end in `.ckpt`."""
 
+import re
 from enum import Enum
 
 from stratckpt.findings import FormatError, WrongKindError
@@ -11,6 +12,20 @@ from stratckpt.weights.wire import DELIMITED, VARINT, read_varint, tag
 HEAD_BYTES = 4096
 _CIPHER_MARKS = (b"\xd8\x5e\x3a\x7f", b"\xd9\x5e\x3a\x7f", b"\xda\x5e\x3a\x7f")
 _JSON_STARTS = (b"{", b" ", b"\r", b"\t", b"\xef\xbb\xbf", b"\xff\xfe")
+_TEXT = re.compile(rb"[^\x00-\x08\x0e-\x1f]{9,}")
+PYTORCH_SUFFIXES = (".bin", ".pt", ".pth")
+_DOWNLOAD_AGAIN = "a download may have saved an error page; download the file itself"
+_FROM_PYTORCH = "stratckpt never unpickles; save it with safetensors.torch.save_file"
+_FOREIGN = (
+    (rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|!--|html|head|body)", "an HTML web page", _DOWNLOAD_AGAIN),
+    (rb"(\xef\xbb\xbf)?\s*<(\?xml|Error>)", "an XML web page", _DOWNLOAD_AGAIN),
+    (rb"(?s)PK\x03\x04.*data\.pkl", "a PyTorch file", _FROM_PYTORCH),
+    (rb"\x80[\x02-\x05](?!\x00)", "a Python pickle, such as an old PyTorch file", _FROM_PYTORCH),
+    (rb"PK\x03\x04", "a zip archive, such as a PyTorch or .npz file", "unpack or convert it first"),
+    (rb"\x1f\x8b\x08", "a gzip archive", "unpack it first"),
+    (rb"GGUF", "a GGUF file", "give the safetensors files that it was made from"),
+)
+"""How other files start, what they are, and what to do about it."""
 
 
 class Kind(Enum):
@@ -49,11 +64,17 @@ def kind_of(head: bytes, path: Location) -> Kind:
         raise FormatError("this is a Git LFS pointer", where=path, hint="run `git lfs pull`")
     if head[4:9] == b"\0\0\0\0{":
         return Kind.SAFETENSORS
+    for pattern, what, hint in _FOREIGN:
+        if re.match(pattern, head):
+            raise _foreign(what, hint, path)
     if head[0] == tag(1, VARINT):
         return Kind.STRATEGY
     if suffix != ".json" and (kind := _protobuf_kind(head)):
         return kind
     if suffix == ".safetensors":
+        if _TEXT.fullmatch(head):
+            start = head[:60].decode(errors="replace").strip()
+            raise _foreign(f"text that starts {start!r}", _DOWNLOAD_AGAIN, path)
         return Kind.SAFETENSORS
     if suffix == ".json" or head.lstrip(b"\n").startswith(_JSON_STARTS):
         return Kind.JSON
@@ -62,6 +83,12 @@ def kind_of(head: bytes, path: Location) -> Kind:
         where=path,
         hint="it may be corrupt, encrypted or another framework's",
     )
+
+
+def _foreign(what: str, hint: str, path: Location) -> FormatError:
+    """Under a suffix that leaves no doubt it is a bad file, and else one of the wrong kind."""
+    error = FormatError if path.suffix in (".safetensors", ".json") else WrongKindError
+    return error(f"this is {what}, not a strategy, group or weight file", where=path, hint=hint)
 
 
 def _protobuf_kind(head: bytes) -> Kind | None:

@@ -10,7 +10,14 @@ from stratckpt.weights.dtypes import INT4, DType
 
 Array = NDArray[Any]
 _CHUNK_ELEMENTS = 1 << 16
-_ML_DTYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_ML_DTYPES = {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 def chunks(raw: Array) -> Iterator[tuple[int, Array]]:
@@ -46,6 +53,8 @@ def distance(a: Array, b: Array, dtype: DType) -> Array:
     if dtype.name == INT4.name:
         x, y = (np.stack([raw << 4, raw]).view(np.int8) >> 4 for raw in (a, b))
         return np.asarray(np.abs(x - y).max(axis=0), np.float64)
+    if dtype.packed_bits:  # Its values are not unpacked, so no tolerance covers a difference.
+        return np.where(a == b, 0.0, np.inf)
     x, y = decode(a, dtype), decode(b, dtype)
     if x.dtype.kind in "iu":  # Unsigned subtraction is exact where float64 is not.
         return np.where(x > y, a - b, b - a).astype(np.float64)
@@ -66,4 +75,4 @@ def is_decodable(dtype: DType) -> bool:
 
 
 def is_floating(dtype: DType) -> bool:
-    return dtype.code.startswith(("F", "BF", "C"))
+    return dtype.code.startswith(("F", "BF", "C")) and not dtype.packed_bits

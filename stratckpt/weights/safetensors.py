@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from stratckpt.core.box import Shape
 from stratckpt.core.limits import MAX_DIMS, MAX_HEADER_BYTES
 from stratckpt.errors import StratckptError
 from stratckpt.findings import FormatError
@@ -114,7 +115,11 @@ def _header(
     entries = {}
     for name, (dtype, shape, [(offset, length)]) in tensors.items():
         span = [offset, offset + length]
-        entries[name] = {"dtype": dtype.code, "shape": shape, "data_offsets": span}
+        entries[name] = {
+            "dtype": dtype.code,
+            "shape": _in_values(name, dtype, shape),
+            "data_offsets": span,
+        }
         if dtype.name == INT4.name:
             notes[name] = INT4.name
         if dtype.dims_count_nibbles:
@@ -175,9 +180,34 @@ def _stored(name: str, entry: Any, int4: DType | None, path: str) -> StoredTenso
     if code not in BY_CODE:
         raise FormatError(f"{name}: the dtype {code!r} is not supported", where=path)
     dtype = int4 if int4 and shape and BY_CODE[code].size == 1 else BY_CODE[code]
-    if stop - start != (expected := prod(shape) * dtype.size):
+    expected, spare_bits = divmod(prod(shape) * (dtype.packed_bits or 8 * dtype.size), 8)
+    if spare_bits:
+        raise corrupt(path, f"{name} is {code} {shape}, which ends inside a byte")
+    if stop - start != expected:
         raise corrupt(path, f"{name} has {stop - start:,} bytes; {code} {shape} needs {expected:,}")
-    return StoredTensor(dtype, tuple(shape), (Extent(start, stop - start),))
+    return StoredTensor(*_in_bytes(dtype, tuple(shape)), (Extent(start, stop - start),))
+
+
+def _in_bytes(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
+    """A header's type and shape, with a packed type's last dim counted in bytes."""
+    if not (bits := dtype.packed_bits):
+        return dtype, shape
+    if shape[-1] * bits % 8:
+        return dtype._replace(unaligned_shape=shape), (prod(shape) * bits // 8,)
+    return dtype, (*shape[:-1], shape[-1] * bits // 8)
+
+
+def _in_values(name: str, dtype: DType, shape: Shape) -> Shape:
+    """The shape for a header: the reverse of `_in_bytes`."""
+    if not (bits := dtype.packed_bits):
+        return shape
+    values = dtype.unaligned_shape or (*shape[:-1], shape[-1] * 8 // bits)
+    if prod(values) * bits != prod(shape) * 8:
+        raise StratckptError(
+            f"{name}: {dtype.code} packs {bits} bits to a value, and this would cut inside a byte",
+            hint="pick a target that leaves this tensor whole, or cuts it into fewer parts",
+        )
+    return values
 
 
 def _check_size(tensors: _Table, needed: int, found: int, path: str) -> None:

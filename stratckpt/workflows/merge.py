@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from stratckpt.checkpoint.assembly import extra_ranks
-from stratckpt.errors import warn
+from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.form import Request
-from stratckpt.forms.opening import SINGLE, open_run
-from stratckpt.forms.saves import rank_folders, weights_folder
+from stratckpt.forms.opening import SINGLE, has_weights, open_run, saved_ranks
 from stratckpt.options import Edits, Reading
 from stratckpt.planning.plan import note_strings
 from stratckpt.planning.targeting import Targeting
@@ -14,10 +13,10 @@ from stratckpt.results import Written
 from stratckpt.storage.location import Location, noted_inputs
 from stratckpt.strategy.encoding import encode, encoding_for
 from stratckpt.strategy.files import PIPELINE_LINKS
-from stratckpt.strategy.loading import load_strategy
+from stratckpt.strategy.loading import STRATEGY_FOLDER, load_strategy, strategy_paths
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import counted
-from stratckpt.weights.files import weight_format_for
+from stratckpt.weights.files import SUFFIXES, weight_format_for
 from stratckpt.workflows.viewing import Models, view
 from stratckpt.writing.output import LooseFiles
 from stratckpt.writing.safety import save_document
@@ -27,6 +26,7 @@ from stratckpt.writing.sequence import Execution, write
 def merge_strategies(
     sources: Sequence[Location], output: Location, asked: str | None, *, pretty: bool, force: bool
 ) -> Written:
+    _refuse_weights(sources, output, asked)
     strategy = load_strategy(*sources, replacing=output if force else None).require_whole()
     for source in filter(Location.is_dir, sources):
         _require_every_rank(strategy, source)
@@ -77,10 +77,23 @@ def merge_weights(
     return Written((output.public,), plan.tasks[0].size, tensors)
 
 
+def _refuse_weights(sources: Sequence[Location], output: Location, asked: str | None) -> None:
+    hint = "add --weights to merge a run's shards into whole tensors"
+    if output.suffix == ".safetensors" or asked in SUFFIXES.values():
+        raise StratckptError(
+            "strategies cannot be merged into a weight file", where=output, hint=hint
+        )
+    for source in sources:
+        if source.is_dir() and not strategy_paths(source) and has_weights(source):
+            raise StratckptError(
+                "no strategy files in this folder, only weights", where=source, hint=hint
+            )
+
+
 def _require_every_rank(strategy: Strategy, folder: Location) -> None:
     """A run's rank folders show a last stage whose strategy file is missing."""
-    beside = folder.absolute().parent if folder.name == "strategy" else folder
-    ranks = list(rank_folders(weights) if (weights := weights_folder(beside)) else ())
+    beside = folder.absolute().parent if folder.name == STRATEGY_FOLDER else folder
+    ranks = saved_ranks(beside)
     if ranks and max(ranks) >= strategy.devices:
         raise extra_ranks(beside, strategy, ranks).error()
 

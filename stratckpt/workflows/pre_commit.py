@@ -19,9 +19,9 @@ from stratckpt.strategy.loading import STRATEGY_FOLDER, StrategyReader
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import some
 from stratckpt.workflows.validate.catalogue import rules_matching
-from stratckpt.workflows.validate.descriptions import check_job
-from stratckpt.workflows.validate.discovery import _by_job
+from stratckpt.workflows.validate.discovery import by_job
 from stratckpt.workflows.validate.registry import finding_for
+from stratckpt.workflows.validate.strategies import strategy_findings
 
 _SUFFIXES = (".ckpt", ".json", ".pb")
 
@@ -79,7 +79,7 @@ class _Commit:
         for folder in sorted({path.parent for path in touched}):
             deleted = (path for path in self._deleted if path.parent == folder)
             files = sorted({*files_in(folder, _SUFFIXES), *deleted})
-            for job in [tuple(files)] if folder.name == STRATEGY_FOLDER else _by_job(files):
+            for job in [tuple(files)] if folder.name == STRATEGY_FOLDER else by_job(files):
                 if not touched.isdisjoint(job) and self._strategies(job):
                     yield job
 
@@ -89,7 +89,7 @@ class _Commit:
     def whole_job_findings(self, job: Sequence[Location], devices: int | None) -> Iterator[Finding]:
         folder, files = job[0].parent, self._strategies(job)
         if len(job) > 1 or files[0].rank is not None:
-            yield from check_job(folder, files, devices, is_whole=True)
+            yield from strategy_findings(folder, files, devices, is_whole=True)
         if len(files) == len(self.remaining(job)):  # Else an unreadable file is the finding.
             before = Strategy.of(folder, self._at_head(job))
             yield from map(finding_for, _lost_last_stages(before, Strategy.of(folder, files)))

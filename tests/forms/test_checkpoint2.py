@@ -161,7 +161,7 @@ def write_as(run, strategy, output, deduplicate):
     from stratckpt.writing.sequence import Execution, write
 
     reading = Reading()
-    assignment = Targeting(run, reading, Fusion.parse(run, (), ["*"])).assign(strategy)
+    assignment = Targeting(run, reading, Fusion(run, Reading(fused_fixed=["*"]))).assign(strategy)
     plan = form_named("checkpoint2").plan(Request(run, assignment, "checkpoint2", deduplicate))
     folder = OutputFolder(
         locate(output), run, plan, plan.tasks, about={}, reading=reading, force=False

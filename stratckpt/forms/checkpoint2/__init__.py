@@ -1,16 +1,24 @@
 """MindFormers' Checkpoint 2.0: model and optimizer files per rank, described by metadata.json."""
 
+import re
+from functools import partial
 from pathlib import PurePosixPath
 
 from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.core.limits import MAX_METADATA_BYTES
+from stratckpt.errors import warn
 from stratckpt.forms.checkpoint2 import files
+from stratckpt.forms.checkpoint2.common import stated_step
 from stratckpt.forms.checkpoint2.reading import choose_iteration, open_iteration
-from stratckpt.forms.form import Form, Request
+from stratckpt.forms.form import Form, Request, Save
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
+from stratckpt.storage.documents import as_utf8, read_document
 from stratckpt.storage.location import Location
 from stratckpt.writing.occupancy import Occupants
+
+_STORED_NAME = re.compile(rb'("file_name"\s*:\s*"[^"]*)\.(?:safetensors|ckpt)"')
 
 
 class Checkpoint2(Form):
@@ -22,6 +30,14 @@ class Checkpoint2(Form):
 
     def open(self, path: Location, reading: Reading) -> Checkpoint:
         return open_iteration(choose_iteration(path, reading.step))
+
+    def saves(self, path: Location, reading: Reading) -> list[Save]:
+        folders = [path] if files.is_iteration(path) else files.iterations_in(path).values()
+        return [Save(stated_step(folder), 0, partial(open_iteration, folder)) for folder in folders]
+
+    def is_index(self, file: Location) -> bool:
+        is_named_so = file.name in (files.METADATA, files.COMMON, files.LATEST)
+        return is_named_so and self.recognises(file.parent)
 
     def plan(self, request: Request) -> Plan:
         from stratckpt.forms.checkpoint2.planning import Planner  # It needs msgspec.
@@ -39,3 +55,11 @@ class Checkpoint2(Form):
         prefixes = {str(folder / found[0]): found[1] or "checkpoint" for found in named}
         same = [name for name, prefix in prefixes.items() if prefix == request.source.prefix]
         return Occupants(same, prefixes.keys() - same)
+
+    def with_suffix(self, file: Location, suffix: str) -> bytes | None:
+        if file.name != files.METADATA or not files.is_iteration(file.parent):
+            return None
+        if suffix != ".safetensors":
+            warn(f"{file.parent}: MindFormers loads Checkpoint 2.0 only as safetensors")
+        text = as_utf8(read_document(file, MAX_METADATA_BYTES), file)
+        return _STORED_NAME.sub(rb"\1" + suffix.encode() + b'"', text)

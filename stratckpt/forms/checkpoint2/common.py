@@ -1,6 +1,7 @@
 """common.json: the counters that say how far training has come."""
 
 from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from stratckpt.checkpoint.counters import (
 )
 from stratckpt.checkpoint.model import Checkpoint, Step
 from stratckpt.errors import StratckptError, warn
-from stratckpt.findings import Fault, Problem
+from stratckpt.findings import Fault, FormatError, Problem
 from stratckpt.forms.checkpoint2.files import COMMON, iteration_number
 from stratckpt.storage.documents import read_json
 from stratckpt.storage.location import Location
@@ -34,6 +35,16 @@ def step_of(common: Mapping[str, Any], *, is_pynative: bool) -> Step | None:
     """The pynative trainer's `step_num` is the total that it plans, and not the steps done."""
     epoch, step = common.get("epoch_num"), common.get(GLOBAL_STEP if is_pynative else "step_num")
     return None if epoch is None or step is None else Step(epoch, step)
+
+
+def stated_step(folder: Location) -> Step | None:
+    """For a save that may be too damaged to open. Its folder's number is then the last resort."""
+    with suppress(FormatError):
+        common = read_common(folder)
+        if step := step_of(common, is_pynative="consumed_samples" in common):
+            return step
+    number = iteration_number(folder)
+    return None if number is None else Step(0, number)
 
 
 def with_common(

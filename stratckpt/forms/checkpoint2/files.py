@@ -11,7 +11,7 @@ COMMON = "common.json"
 LATEST = "latest_checkpointed_iteration.txt"
 ADAPTER_MANIFEST = "mindformers_adapter_config.json"
 """A LoRA save's base model. It lies in the iteration's folder and in the parent too."""
-WEIGHT_FILE = re.compile(r"(?:(.*)-)?(model|opt)-([0-9]{7})-([0-9]{7})\.safetensors", re.DOTALL)
+WEIGHT_FILE = re.compile(r"(?:(.*)-)?(model|opt)-([0-9]{7})-([0-9]{7})\.[a-z]+", re.DOTALL)
 _ITERATION = re.compile(r"iteration_([0-9]{1,18})")
 
 
@@ -22,6 +22,12 @@ def iteration_name(number: int) -> str:
 def iteration_number(folder: Location) -> int | None:
     found = _ITERATION.fullmatch(folder.name)
     return int(found[1]) if found else None
+
+
+def saving_ranks(file: Location) -> int:
+    """How many ranks saved a file of this one's kind. 0 if it is not named as this form's are."""
+    found = WEIGHT_FILE.fullmatch(file.name)
+    return int(found[4]) if found else 0
 
 
 def is_iteration(folder: Location) -> bool:

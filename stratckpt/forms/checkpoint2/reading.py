@@ -10,10 +10,11 @@ from stratckpt.forms import parts
 from stratckpt.forms.checkpoint2 import files
 from stratckpt.forms.checkpoint2.common import read_common, with_common
 from stratckpt.forms.checkpoint2.files import ADAPTER_MANIFEST, COMMON, LATEST, METADATA
-from stratckpt.forms.saves import StepChoice
+from stratckpt.forms.saves import StepChoice, as_prefix
 from stratckpt.storage.listing import files_in, folders_in
 from stratckpt.storage.location import Location
 from stratckpt.text import some
+from stratckpt.weights.files import SUFFIXES
 
 KIND = "Checkpoint 2.0"
 
@@ -59,8 +60,10 @@ def open_iteration(folder: Location) -> Checkpoint:
         checkpoint = parts.open_parts(folder)
         listed = checkpoint.tensors
     named = (files.WEIGHT_FILE.fullmatch(file.path.name) for file in checkpoint.files)
-    prefix = next((match[1] for match in named if match and match[1]), "checkpoint")
-    checkpoint = replace(checkpoint, kind=KIND, prefix=prefix, side_files=_side_files(folder))
+    prefix = next((match[1] for match in named if match and match[1]), "")
+    checkpoint = replace(
+        checkpoint, kind=KIND, prefix=as_prefix(prefix), side_files=_side_files(folder)
+    )
     return with_common(checkpoint, read_common(folder), listed)
 
 
@@ -70,8 +73,11 @@ def _matching(iterations: dict[int, Location], wanted: int | str) -> Location | 
     if choice.epoch is None and choice.step in iterations:
         return iterations[choice.step]
     for number, folder in iterations.items():
-        common = read_common(folder)
-        is_epoch = choice.epoch in (None, common.get("epoch_num"))
+        try:
+            common = read_common(folder)
+        except FormatError:
+            continue  # A damaged save must not hide the others.
+        is_epoch = choice.epoch in (None, common.get("epoch_num", 0))
         # The pynative trainer's step_num is the total that it plans, the same in every save.
         step_num = None if "consumed_samples" in common else common.get("step_num")
         if is_epoch and choice.step in (number, common.get("global_step"), step_num):
@@ -81,8 +87,7 @@ def _matching(iterations: dict[int, Location], wanted: int | str) -> Location | 
 
 def _require_one_device(folder: Location) -> None:
     """Only a job on one device saves no metadata.json."""
-    named = filter(None, (files.WEIGHT_FILE.fullmatch(path.name) for path in folder.files()))
-    if (count := max((int(match[4]) for match in named), default=0)) > 1:
+    if (count := max(map(files.saving_ranks, folder.files()), default=0)) > 1:
         raise Problem(
             f"{METADATA} is missing, and nothing else says how {count} ranks cut the tensors",
             folder,
@@ -92,7 +97,7 @@ def _require_one_device(folder: Location) -> None:
 
 
 def _side_files(folder: Location) -> list[Location]:
-    others = (path for path in files_in(folder) if path.suffix != ".safetensors")
+    others = (path for path in files_in(folder) if path.suffix not in SUFFIXES)
     found = [path for path in others if path.name not in (METADATA, COMMON)]
     manifest = folder.absolute().parent / ADAPTER_MANIFEST
     if folder / ADAPTER_MANIFEST not in found and manifest.is_file():

@@ -1,12 +1,14 @@
 """Strategy and group files, between JSON and protobuf."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.checkpoint.shapes import with_shapes
 from stratckpt.errors import StratckptError, warn
+from stratckpt.findings import Severity
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
 from stratckpt.results import Written
@@ -18,6 +20,9 @@ from stratckpt.strategy.loading import StrategyReader, strategy_paths
 from stratckpt.text import counted
 from stratckpt.weights.kinds import HEAD_BYTES, Kind, kind_of
 from stratckpt.workflows.convert.naming import renamed
+from stratckpt.workflows.validate.discovery import by_job
+from stratckpt.workflows.validate.rules.groups import GROUPS, Groups
+from stratckpt.workflows.validate.strategies import strategy_findings
 from stratckpt.writing.folder import OutputFolder
 from stratckpt.writing.safety import save_document
 from stratckpt.writing.sequence import Execution, write
@@ -35,6 +40,7 @@ class Encoder:
         encoding = encoding_for(output, asked, other)
         file = StrategyReader().decode(data, source)
         encoded = self._encode(file, encoding)
+        _note_errors(source, [file])
         save_document(output, encoded, force=self.force)
         summary = (
             counted(len(file.groups), "group") if isinstance(file, GroupFile) else file.summary
@@ -52,11 +58,9 @@ class Encoder:
             encoded = {name: self._encode(reader.read(at), encoding) for at, name in names.items()}
         for message in dict.fromkeys(str(warning.message) for warning in caught):
             warn(message)
-        nothing, plan, reading = (
-            Checkpoint(source, "strategies", {}, {}),
-            Plan((), encoded),
-            Reading(),
-        )
+        _note_errors(source, list(map(reader.read, names)))
+        nothing = Checkpoint(source, "strategies", {}, {})
+        plan, reading = Plan((), encoded), Reading()
         folder = OutputFolder(
             output, nothing, plan, (), about={}, reading=reading, force=self.force
         )
@@ -68,3 +72,21 @@ class Encoder:
         if self.shapes and isinstance(file, StrategyFile):
             file = with_shapes(file, self.shapes)
         return encode(file, encoding, pretty=self.pretty)
+
+
+def _note_errors(source: Location, files: Sequence[StrategyFile | GroupFile]) -> None:
+    """An invalid file still converts, since that is how people come to read and mend one."""
+    strategies = {file.path: file for file in files if isinstance(file, StrategyFile)}
+    findings = [
+        finding
+        for job in by_job(strategies)
+        for finding in strategy_findings(job[0], [strategies[p] for p in job], None, is_whole=False)
+    ]
+    for file in files:
+        findings += GROUPS.findings(Groups(file, None)) if isinstance(file, GroupFile) else ()
+    if errors := [finding for finding in findings if finding.severity is Severity.ERROR]:
+        first = ": ".join(filter(None, (errors[0].item, errors[0].message)))
+        warn(
+            f"{source} is not valid, and is converted as it is: {first} ({errors[0].code}). "
+            "`stratckpt validate` lists every fault"
+        )

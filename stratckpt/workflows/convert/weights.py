@@ -1,19 +1,17 @@
 """Weight files, between .ckpt and safetensors. Each keeps its tensors, sliced or not."""
 
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.layout import Layout
 from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import WrongKindError
-from stratckpt.forms.parts import open_file
-from stratckpt.forms.saves import META_FILE
+from stratckpt.forms.opening import no_tensors, with_suffix
+from stratckpt.forms.side_files import read_small
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, note_strings
 from stratckpt.results import Written
-from stratckpt.storage.documents import parse_json, read_document
 from stratckpt.storage.listing import files_under
 from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.loading import STRATEGY_FOLDER
@@ -43,22 +41,20 @@ class Rewriter:
         return _written(source, plan, locate)
 
     def folder(self, path: Location, output: Location) -> Written:
-        """The same tree. A run's strategies and meta.json come along, so that it stays a run."""
-        weights, documents, skipped = [], {}, []
-        for file in files_under(path):
-            if file.name == META_FILE:
-                documents[file.relative_to(path)] = _renamed_meta(file, self.format)
-            elif file.suffix in SUFFIXES and _is_weights(file):
-                weights.append(file)
-            elif file.parent.name == STRATEGY_FOLDER:
-                documents[file.relative_to(path)] = read_document(file)
-            else:
-                skipped.append(file.relative_to(path))
+        """The same tree. Its small files come along, and its indexes follow the new names."""
+        suffix, found = f".{self.format}", list(files_under(path))
+        weights = [file for file in found if file.suffix in SUFFIXES and _is_weights(file)]
         if not weights:
             raise StratckptError("no weight files in this folder", where=path)
-        source, plan = self._plan(path, renamed(weights, f".{self.format}", path), documents)
-        if skipped:
-            warn(f"leaving out {counted(len(skipped), 'file')} without weights: {some(skipped)}")
+        others = sorted(set(found).difference(weights))
+        indexes = {file: data for file in others if (data := with_suffix(file, suffix))}
+        # Strategies go first, as a run is useless without them.
+        others.sort(key=lambda file: file.parent.name != STRATEGY_FOLDER)
+        carried = read_small(file for file in others if file not in indexes) | indexes
+        documents = {file.relative_to(path): data for file, data in carried.items()}
+        source, plan = self._plan(path, renamed(weights, suffix, path), documents)
+        if skipped := [file.relative_to(path) for file in others if file not in carried]:
+            warn(f"leaving out {counted(len(skipped), 'large file')}, not weights: {some(skipped)}")
         options = {"form": self.format}
         about = {"source": str(path.absolute()), "options": options, "known": source.recorded}
         folder = OutputFolder(
@@ -76,6 +72,10 @@ class Rewriter:
         source = with_record(source, verify=self.reading.verify)
         for problem in source.problems:
             raise problem.error()
+        if not any(file.index.tensors or file.index.strings for file in files):
+            raise no_tensors(path).error()
+        if self.format == "ckpt":
+            files = _without_empty(files)
         note_strings({name for file in files for name in file.index.strings}, self.format)
         notes = {item for file in files for item in file.index.metadata.items()}
         lost = sorted({key for key, _ in notes - {("format", "ms"), (REDUNDANCY_KEY, "False")}})
@@ -87,7 +87,7 @@ class Rewriter:
         )
 
     def _contents(self, file: WeightFile) -> Contents:
-        index, tensors = file.index, open_file(file).tensors.values()
+        index, tensors = file.index, Checkpoint.of_file(file).tensors.values()
         entries = [Entry(tensor, Layout.replicated(len(tensor.shape))) for tensor in tensors]
         checksummed = index.checksum is not None
         return Contents(self.format, entries, index.strings, index.metadata, checksummed)
@@ -108,8 +108,8 @@ def _is_weights(path: Location) -> bool:
         raise
 
 
-def _renamed_meta(path: Location, file_format: WeightFormat) -> bytes:
-    meta = parse_json(read_document(path), path)
-    if isinstance(meta, dict) and isinstance(name := meta.get("last_ckpt_file"), str):
-        meta["last_ckpt_file"] = f"{name.rpartition('.')[0]}.{file_format}"
-    return json.dumps(meta, separators=(",", ":")).encode()
+def _without_empty(files: Sequence[WeightFile]) -> list[WeightFile]:
+    """A .ckpt without tensors has no bytes, and MindSpore takes that for a failed save."""
+    if empty := [file for file in files if not (file.index.tensors or file.index.strings)]:
+        warn(f"leaving out {some([str(file.path) for file in empty])}: a .ckpt cannot be empty")
+    return [file for file in files if file not in empty]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from stratckpt.checkpoint.checks.copies import CopyCheck
+from stratckpt.checkpoint.checks.resuming import partial_optimizer_state
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.names import natural_order
@@ -17,25 +18,29 @@ from stratckpt.findings import (
     Severity,
     WrongKindError,
 )
-from stratckpt.forms.opening import inspect_run
-from stratckpt.forms.parts import open_file
-from stratckpt.forms.ranks import strategy_folder_for
-from stratckpt.forms.saves import saves_in, weights_folder
+from stratckpt.forms.form import Form
+from stratckpt.forms.opening import (
+    ALLOWED_TO_BE_MISSING,
+    form_of,
+    inspect_run,
+    is_run,
+    no_tensors,
+    saved_ranks,
+)
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
 from stratckpt.results import Validation
-from stratckpt.storage.location import Location, locate
+from stratckpt.storage.location import Location
 from stratckpt.strategy.files import StrategyFile
 from stratckpt.strategy.loading import StrategyReader, strategy_paths
-from stratckpt.text import numbered
 from stratckpt.weights.files import WeightIndexer
 from stratckpt.weights.kinds import kind_of_file
 from stratckpt.workflows.validate.catalogue import rules_matching
-from stratckpt.workflows.validate.descriptions import check_job
-from stratckpt.workflows.validate.discovery import Files, Run, discover
+from stratckpt.workflows.validate.discovery import Files, Subject, Yaml, discover
 from stratckpt.workflows.validate.registry import finding_for
 from stratckpt.workflows.validate.rules.groups import GROUPS, Groups
-from stratckpt.workflows.validate.rules.stages import JOB, Job
+from stratckpt.workflows.validate.rules.stages import STAGES, Stages
+from stratckpt.workflows.validate.strategies import strategy_findings
 from stratckpt.writing.provenance import unfinished_problem
 
 
@@ -64,10 +69,8 @@ class Validator:
         wanted -= {rule.code for rule in rules_matching(ignore)} if ignore else set()
         findings = {
             (finding.file, finding.item, finding.code, finding.message): finding
-            for subject in discover(paths)
-            for finding in (
-                self._run(subject) if isinstance(subject, Run) else self._files(subject)
-            )
+            for subject in discover(paths, self.reading)
+            for finding in self._subject(subject)
             if finding.code in wanted
         }
         if not self._checked:
@@ -75,13 +78,23 @@ class Validator:
         order = sorted(findings, key=lambda key: (*map(natural_order, key[:2]), key[2:]))
         return Validation(tuple(map(findings.__getitem__, order)), tuple(self._checked), strict)
 
+    def _subject(self, subject: Subject) -> Iterator[Finding]:
+        if isinstance(subject, Files):
+            return self._files(subject)
+        self._checked[str(subject.path)] = None
+        if isinstance(subject, Yaml):
+            from stratckpt.workflows.validate.jobs import job_findings  # It needs ruamel.yaml.
+
+            return job_findings(subject.path, self.devices)
+        return self._run(subject.path)
+
     def _files(self, subject: Files) -> Iterator[Finding]:
         strategies: list[StrategyFile] = []
         all_read = True
         for path in subject.paths:
             try:
                 if path.is_file() and kind_of_file(path).holds_weights:
-                    yield from self._contents(open_file(self._indexer(path)))
+                    yield from self._weight_file(path)
                 elif isinstance(file := self._reader.read(path), StrategyFile):
                     strategies.append(file)
                 else:
@@ -97,31 +110,44 @@ class Validator:
             # In a folder, numbered files are a job's ranks. Another may be one stage's by itself.
             is_whole = bool(subject.folder) and (len(strategies) > 1 or first.rank is not None)
             where = subject.folder if subject.folder and is_whole else first.path
-            yield from check_job(where, strategies, self.devices, is_whole=is_whole and all_read)
+            yield from strategy_findings(
+                where, strategies, self.devices, is_whole=is_whole and all_read
+            )
 
-    def _run(self, run: Run) -> Iterator[Finding]:
-        self._checked[str(run.path)] = None
-        if problem := unfinished_problem(run.path):
+    def _weight_file(self, path: Location) -> Iterator[Finding]:
+        checkpoint = Checkpoint.of_file(self._indexer(path))
+        if not checkpoint.tensors and not self._is_in_a_run(path):
+            yield finding_for(no_tensors(path))
+        yield from self._contents(checkpoint)
+
+    def _is_in_a_run(self, file: Location) -> bool:
+        """In its folder, or in a rank folder of it."""
+        own, *above = file.absolute().parents
+        return is_run(own, self.reading) or any(saved_ranks(folder) for folder in above[:1])
+
+    def _run(self, path: Location) -> Iterator[Finding]:
+        if problem := unfinished_problem(path):
             yield finding_for(problem)
             return
-        weights = weights_folder(run.path)
-        if weights and (given := self.reading.strategy or strategy_folder_for(weights)):
-            findings = list(self._strategy(locate(given)))
+        form = form_of(path)
+        strategy = form.strategy_path(path, self.reading) if form else None
+        if form and strategy:
+            findings = list(self._strategy(strategy))
             yield from findings
             # Against a strategy that makes no sense, every shard would be a finding.
             if any(f.severity is Severity.ERROR and f.code[:3] != "OPS" for f in findings):
-                yield from self._each_file(weights)
+                yield from self._each_file(form, path)
                 return
         try:
-            checkpoint = inspect_run(run.path, self.reading)
+            checkpoint = inspect_run(path, self.reading)
         except ProblemError as error:
             yield from map(finding_for, error.problems)
-            yield from self._each_file(weights) if weights else ()
+            yield from self._each_file(form, path) if form else ()
             return
-        if weights:
-            yield from map(finding_for, self._without_a_common_step(weights))
-        elif checkpoint.strategy:
-            yield from JOB.findings(Job(checkpoint.strategy, True, self.devices))
+        if checkpoint.strategy and not strategy:  # It has no strategy files to check.
+            yield from STAGES.findings(Stages(checkpoint.strategy, True, self.devices))
+        yield from map(finding_for, form.resume_problems(path, checkpoint) if form else ())
+        yield from map(finding_for, partial_optimizer_state(checkpoint))
         yield from self._contents(checkpoint)
 
     def _strategy(self, path: Location) -> Iterator[Finding]:
@@ -130,13 +156,11 @@ class Validator:
             Files(tuple(strategy_paths(path)), path) if is_folder else Files((path,))
         )
 
-    def _each_file(self, weights: Location) -> Iterator[Finding]:
-        """The latest save's files, one by one."""
+    def _each_file(self, form: Form, run: Location) -> Iterator[Finding]:
         try:
-            latest = saves_in(weights, self.reading.step)[0]
+            paths = form.weight_paths(run, self.reading)
         except ProblemError as error:
             return map(finding_for, error.problems)
-        paths = (path for found in latest.candidates.values() for path, _ in found)
         return self._files(Files(tuple(paths)))
 
     def _contents(self, checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -150,24 +174,9 @@ class Validator:
             unlisted = (tensor for tensor in checkpoint.tensors.values() if not tensor.has_layout)
             problems = CopyCheck(checkpoint, self.workers).problems(unlisted, self.progress)
         for problem in (*checkpoint.problems, *problems):
-            is_allowed = problem.fault is Fault.MISSING_PARAMETER and self.reading.allow_missing
+            is_allowed = problem.fault in ALLOWED_TO_BE_MISSING and self.reading.allow_missing
             if problem.fault is not Fault.PER_RANK_STATE and not is_allowed:
                 yield finding_for(problem)
-
-    def _without_a_common_step(self, weights: Location) -> Iterator[Problem]:
-        saves = saves_in(weights)
-        ranks = {rank for save in saves for rank in save.candidates}
-        if not any(ranks <= save.candidates.keys() for save in saves):
-            usual = max(saves, key=lambda save: len(save.candidates))
-            odd = ranks - usual.candidates.keys()
-            yield Problem(
-                f"no step is on every rank: {usual} is not on {numbered('rank', odd)}",
-                weights,
-                actual=len(usual.candidates),
-                expected=len(ranks),
-                hint="gather the files of one save",
-                fault=Fault.MIXED_STEPS,
-            )
 
 
 def _is_bystander(path: Location, error: FormatError) -> bool:

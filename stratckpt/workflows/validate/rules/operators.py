@@ -11,24 +11,24 @@ from stratckpt.findings import Problem
 from stratckpt.operators import Refused, possible_input_layouts
 from stratckpt.strategy.files import Cuts, Operator
 from stratckpt.workflows.validate.rules.layouts import layout_of
-from stratckpt.workflows.validate.rules.stages import JOB, Job
+from stratckpt.workflows.validate.rules.stages import STAGES, Stages
 
 
-@JOB.rule("OPS001")
-def cuts_exceed_devices(job: Job) -> Iterator[Problem]:
+@STAGES.rule("OPS001")
+def cuts_exceed_devices(stages: Stages) -> Iterator[Problem]:
     """An operator cuts an input into a number of parts that does not divide the stage's devices.
 
     Fewer parts than devices is fine: the rest repeat the computation. Where a file has no layouts
     to count the devices by, --devices says.
     """
-    devices = _stage_devices(job)
-    for operator in job.strategy.operators():
+    devices = _stage_devices(stages)
+    for operator in stages.strategy.operators():
         if (number := _misfit(operator.cuts, devices)) is not None:
             cuts = operator.cuts[number][:MAX_DIMS]
             expected = f"a divisor of {devices}" if devices else f"1 to {MAX_DEVICES}"
             yield Problem(
                 f"input {number} is cut {list(cuts)}, into {prod(cuts)} parts; expected {expected}",
-                job.strategy.stages[operator.stage].path,
+                stages.strategy.stages[operator.stage].path,
                 operator.name,
                 prod(cuts),
                 expected,
@@ -36,20 +36,20 @@ def cuts_exceed_devices(job: Job) -> Iterator[Problem]:
             )
 
 
-@JOB.rule("OPS002")
-def strategy_refused(job: Job) -> Iterator[Problem]:
+@STAGES.rule("OPS002")
+def strategy_refused(stages: Stages) -> Iterator[Problem]:
     """MindSpore's compiler would refuse an operator's strategy.
 
     It is reported only if no shapes and no attributes, such as transposes, make it valid.
     Operators that stratckpt has no rule for pass.
     """
-    for operator in job.strategy.operators():
+    for operator in stages.strategy.operators():
         try:
-            _outcomes(operator, _stage_devices(job))
+            _outcomes(operator, _stage_devices(stages))
         except Refused as refusal:
             yield Problem(
                 f"{[list(cuts) for cuts in operator.cuts]} is refused: {refusal.reason}",
-                job.strategy.stages[operator.stage].path,
+                stages.strategy.stages[operator.stage].path,
                 operator.name,
                 operator.cuts,
                 refusal.rule,
@@ -57,20 +57,20 @@ def strategy_refused(job: Job) -> Iterator[Problem]:
             )
 
 
-@JOB.rule("OPS003")
-def layout_contradicts_operator(job: Job) -> Iterator[Problem]:
+@STAGES.rule("OPS003")
+def layout_contradicts_operator(stages: Stages) -> Iterator[Problem]:
     """A parameter's layout is none that its operator's strategy could give it.
 
     An operator is named for its first parameter. With several such operators, agreeing with one
     is enough.
     """
-    for stage in job.strategy.stages.values():
+    for stage in stages.strategy.stages.values():
         users: dict[str, list[Operator]] = defaultdict(list)
         for operator in stage.operator_items():
             users[operator.parameter].append(operator)
         for name, spec in stage.parameters.items():
             layout = layout_of(spec) if name in users else None
-            if layout is None or spec.devices != job.strategy.stage_devices:
+            if layout is None or spec.devices != stages.strategy.stage_devices:
                 continue
             layout = replace(layout, optimizer_shards=1, row_blocks=())
             options = [_inputs_like(operator, layout) for operator in users[name]]
@@ -83,11 +83,11 @@ def layout_contradicts_operator(job: Job) -> Iterator[Problem]:
                 yield Problem(message, stage.path, name, actual, possible, hint)
 
 
-def _stage_devices(job: Job) -> int | None:
-    if job.strategy.parameters:
-        devices = job.strategy.stage_devices
+def _stage_devices(stages: Stages) -> int | None:
+    if stages.strategy.parameters:
+        devices = stages.strategy.stage_devices
     else:
-        devices = (job.devices or 0) // job.strategy.stage_count
+        devices = (stages.devices or 0) // stages.strategy.stage_count
     return devices if 0 < devices <= MAX_DEVICES else None
 
 

@@ -117,6 +117,49 @@ fault_rule(
     WARNING,
 )
 fault_rule(
+    "RUN014",
+    Fault.NO_TENSORS,
+    """A checkpoint has no tensors at all.
+
+    One empty file among a run's others, such as hyper_param.safetensors, is ordinary.
+    """,
+)
+fault_rule(
+    "RUN015",
+    Fault.MISSING_PARTS,
+    """File names show that some parts of a model are missing.
+
+    A name such as model-00001-of-00003.safetensors says how many there are, even without an index.
+    """,
+)
+fault_rule(
+    "RUN016",
+    Fault.INCOMPLETE_RANK,
+    """A rank's file lacks tensors that its replicas have.
+
+    The run was not saved with remove_redundancy, so on a resume that rank would keep their initial
+    values. Nothing is lost, and `reshard` can write the rank again.
+    """,
+)
+fault_rule(
+    "RUN017",
+    Fault.PARTIAL_OPTIMIZER_STATE,
+    """Some of the optimizer's state is missing.
+
+    A parameter has one of Adam's moments and not the other, or lacks state that the strategy lists
+    and other parameters have. A save without any optimizer state passes.
+    """,
+)
+fault_rule(
+    "RUN018",
+    Fault.STALE_META,
+    """A rank's meta.json does not name one of its files.
+
+    MindFormers resumes from no later a step than the earliest that any rank's meta.json names.
+    """,
+    WARNING,
+)
+fault_rule(
     "DAT001",
     Fault.CHECKSUM,
     """A file's bytes do not match its checksum.

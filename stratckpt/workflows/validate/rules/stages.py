@@ -15,7 +15,7 @@ from stratckpt.workflows.validate.rules.layouts import layout_of
 
 
 @dataclass(frozen=True)
-class Job:
+class Stages:
     strategy: Strategy
     is_whole: bool
     """False for the files of some stages only."""
@@ -23,17 +23,17 @@ class Job:
     """What --devices says."""
 
 
-JOB = Checks[Job]()
+STAGES = Checks[Stages]()
 
 
-@JOB.rule("LAY008")
-def mixed_device_counts(job: Job) -> Iterator[Problem]:
+@STAGES.rule("LAY008")
+def mixed_device_counts(stages: Stages) -> Iterator[Problem]:
     """A parameter's mesh has another number of devices than the others.
 
     Meshes may differ in shape, but all span one stage, and all stages are of one size.
     """
-    usual = job.strategy.stage_devices
-    for stage, name, spec in job.strategy.entries():
+    usual = stages.strategy.stage_devices
+    for stage, name, spec in stages.strategy.entries():
         if spec.devices != usual and 0 < spec.devices <= MAX_DEVICES >= usual > 0:
             yield Problem(
                 f"mesh {list(spec.dev_matrix)} has {counted(spec.devices, 'device')}; "
@@ -46,14 +46,14 @@ def mixed_device_counts(job: Job) -> Iterator[Problem]:
             )
 
 
-@JOB.rule("LAY009")
-def wrong_device_count(job: Job) -> Iterator[Problem]:
+@STAGES.rule("LAY009")
+def wrong_device_count(stages: Stages) -> Iterator[Problem]:
     """A strategy is not for the number of devices that --devices gives.
 
     A job has its stage count times its mesh size, and at most 2^20. One stage's file cannot show
     how many stages follow, so there the number only has to be possible.
     """
-    strategy, wanted = job.strategy, job.devices
+    strategy, wanted = stages.strategy, stages.devices
     if not strategy.parameters or not 0 < strategy.stage_devices <= MAX_DEVICES:
         return
     found = f"{counted(strategy.stage_count, 'stage')} of {strategy.stage_devices}"
@@ -62,7 +62,7 @@ def wrong_device_count(job: Job) -> Iterator[Problem]:
         hint = "check the stage numbers"
         yield Problem(message, strategy.path, "", strategy.devices, MAX_DEVICES, hint)
     elif wanted is not None and wanted != strategy.devices:
-        could_have_more = not job.is_whole and not _shows_no_pipeline(strategy)
+        could_have_more = not stages.is_whole and not _shows_no_pipeline(strategy)
         if not (
             could_have_more and wanted > strategy.devices and wanted % strategy.stage_devices == 0
         ):
@@ -93,13 +93,13 @@ fault_rule(
 )
 
 
-@JOB.rule("STG003")
-def shared_parameter_differs(job: Job) -> Iterator[Problem]:
+@STAGES.rule("STG003")
+def shared_parameter_differs(stages: Stages) -> Iterator[Problem]:
     """Stages that share a parameter disagree about its shape.
 
     Each stage may cut a tied embedding in its own way, but it is one tensor.
     """
-    for name, by_stage in job.strategy.parameters.items():
+    for name, by_stage in stages.strategy.parameters.items():
         (first, expected), *others = by_stage.items()
         for number, spec in others:
             if layout_of(spec) and layout_of(expected) and not aligned(expected, spec):
@@ -108,25 +108,25 @@ def shared_parameter_differs(job: Job) -> Iterator[Problem]:
                 )
                 message = f"it is {here} in stage {number}, and {there} in stage {first}"
                 hint = "the stages' files are from different models; save them again"
-                yield Problem(message, job.strategy.stages[number].path, name, here, there, hint)
+                yield Problem(message, stages.strategy.stages[number].path, name, here, there, hint)
 
 
-@JOB.rule("STG004")
-def state_unlike_parameter(job: Job) -> Iterator[Problem]:
+@STAGES.rule("STG004")
+def state_unlike_parameter(stages: Stages) -> Iterator[Problem]:
     """Optimizer state is laid out unlike its parameter, or is in another stage.
 
     The optimizer updates a rank's slice with that rank's state, element by element. Gradient
     accumulators may differ in optimizer sharding, and factored state in its dims.
     """
-    listed = job.strategy.parameters
-    for stage, name, spec in job.strategy.entries():
+    listed = stages.strategy.parameters
+    for stage, name, spec in stages.strategy.entries():
         if not (parameter := names.parameter_of(name, listed)):
             continue
         hint = f"give it the entry of {parameter}"
         if not (own := stage.parameters.get(parameter)):
-            stages = list(listed[parameter])
-            message = f"it is in stage {stage.number}; its parameter is in stage {stages[0]}"
-            yield Problem(message, stage.path, name, stage.number, stages[0], hint)
+            numbers = list(listed[parameter])
+            message = f"it is in stage {stage.number}; its parameter is in stage {numbers[0]}"
+            yield Problem(message, stage.path, name, stage.number, numbers[0], hint)
             continue
         state, expected = layout_of(spec), layout_of(own)
         if spec == own or not state or not expected or state.ndim != expected.ndim:

@@ -1,4 +1,4 @@
-"""Checking strategy and group files."""
+"""Checking the strategy files of one job, each by itself and all together."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,10 +12,10 @@ from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.workflows.validate.registry import finding_for
 from stratckpt.workflows.validate.rules.files import FILE
 from stratckpt.workflows.validate.rules.layouts import LAYOUT
-from stratckpt.workflows.validate.rules.stages import JOB, Job
+from stratckpt.workflows.validate.rules.stages import STAGES, Stages
 
 
-def check_job(
+def strategy_findings(
     path: Location, files: Sequence[StrategyFile], devices: int | None, *, is_whole: bool
 ) -> Iterator[Finding]:
     for file in distinct_files(files):
@@ -28,7 +28,7 @@ def check_job(
     yield from map(finding_for, strategy.conflicts)
     if is_whole:
         yield from map(finding_for, strategy.missing_stages())
-    yield from JOB.findings(Job(strategy, is_whole, devices))
+    yield from STAGES.findings(Stages(strategy, is_whole, devices))
 
 
 @lru_cache(maxsize=1024)
