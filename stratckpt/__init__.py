@@ -23,6 +23,8 @@ __all__ = [
     "RankPlan",
     "Reading",
     "Resharded",
+    "Run",
+    "RunTensor",
     "Setting",
     "Severity",
     "Shard",
@@ -88,11 +90,14 @@ if TYPE_CHECKING:
         ValueDiff,
         Written,
     )
+    from stratckpt.workflows.slicing import Run, RunTensor
 else:
 
     def __getattr__(name: str) -> object:
         """Functions and result types load on first use, so that `stratckpt --help` stays quick."""
-        for module in ("findings", "results", "api") if name in __all__ else ():
+        for module in (
+            ("findings", "results", "api", "workflows.slicing") if name in __all__ else ()
+        ):
             if member := getattr(import_module(f"stratckpt.{module}"), name, None):
                 return member
         raise AttributeError(f"module 'stratckpt' has no attribute {name!r}")

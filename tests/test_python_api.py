@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from enum import Enum
+from dataclasses import is_dataclass
 
 import pytest
 
@@ -37,8 +37,8 @@ def shown(default):
 def surface_of(member):
     """Each parameter, with its position and default, and each other public attribute."""
     yield ""
-    is_constant = isinstance(member, type) and issubclass(member, Enum | Warning)
-    parameters = {} if is_constant else inspect.signature(member).parameters
+    is_called = inspect.isfunction(member) or is_dataclass(member) or member is StratckptError
+    parameters = inspect.signature(member).parameters if is_called else {}
     for position, one in enumerate(parameters.values()):
         default = "" if one.default is one.empty else f"={shown(one.default)}"
         place = "*" if one.kind is one.KEYWORD_ONLY else position

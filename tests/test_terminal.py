@@ -91,8 +91,8 @@ def test_completion_can_be_installed(tmp_path):
     [
         (["--help"], {"google.protobuf", "stratckpt.api", "rich"}),
         (["reshard", "--help"], {"google.protobuf", "stratckpt.cli.show", "rich"}),
-        (["rules"], {"rich"}),
-        (["show", RUN, "--step", "120", "--format", "text"], {"stratckpt.operators"}),
+        (["rules"], {"rich", "stratckpt.operators.families"}),
+        (["show", RUN, "--step", "120", "--format", "text"], {"stratckpt.operators.families"}),
         (["validate", RUN / "strategy", "--devices", "8"], {"rich"}),
         (["diff", RUN, RUN], set()),
     ],
@@ -103,7 +103,7 @@ def test_small_commands_load_no_library_that_they_can_do_without(args, also_unlo
     loaded = set(re.findall(r"^import '([\w.]+)'", result.stderr, re.MULTILINE))
     slow = {"pydantic", "rich.console", "jsonschema", "numpy", "ruamel.yaml", "botocore", "dask"}
     assert "typer" in loaded
-    assert not loaded & (slow | also_unloaded)
+    assert loaded & (slow | also_unloaded) == set()
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,12 @@
 """What operator families have in common, and the registry that finds them by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
 from math import prod
+from pkgutil import iter_modules
 from typing import ClassVar
 
 from stratckpt.core.box import Shape
@@ -22,7 +25,16 @@ REPEATS_LAST = "repeated_num_in_dev_matrix_right_"
 Names = Sequence[str]
 TensorMap = Sequence[int | tuple[int, ...]]
 
-FAMILIES: dict[str, type["Family"]] = {}
+_REGISTERED: dict[str, type["Family"]] = {}
+
+
+@cache
+def families() -> Mapping[str, type["Family"]]:
+    """By operator name. Their modules load on the first call, which many commands never make."""
+    package = import_module("stratckpt.operators.families")
+    for module in iter_modules(package.__path__):
+        import_module(f"{package.__name__}.{module.name}")
+    return _REGISTERED
 
 
 @dataclass(frozen=True)
@@ -60,7 +72,7 @@ class Family(ABC):
     takes_out_strategy: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        FAMILIES.update(dict.fromkeys(vars(cls).get("ops", ()), cls))
+        _REGISTERED.update(dict.fromkeys(vars(cls).get("ops", ()), cls))
 
     def __init__(self, call: Call) -> None:
         if len(call.shapes) != len(self.inputs):

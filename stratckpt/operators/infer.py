@@ -8,11 +8,10 @@ from math import lcm
 
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
-from stratckpt.operators import families  # noqa: F401  (fills the registry)
 from stratckpt.operators.call import Call, OperatorCuts, as_strategy
 from stratckpt.operators.cluster import CLUSTER_SIZES, Cluster, is_cluster_size
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import FAMILIES, REPEATS_LAST, Family, check_arity
+from stratckpt.operators.family import REPEATS_LAST, Family, check_arity, families
 from stratckpt.operators.graph import Graph, GraphBuilder
 from stratckpt.operators.names import Naming
 from stratckpt.operators.sharding import OperatorSharding
@@ -22,9 +21,9 @@ _NEVER_SAVED = {"Reshape"}
 
 
 def family_of(op: str) -> type[Family]:
-    if op not in FAMILIES:
-        raise CaseError(f"no rule for operator {op!r}", hint=suggestion(op, FAMILIES))
-    return FAMILIES[op]
+    if op not in families():
+        raise CaseError(f"no rule for operator {op!r}", hint=suggestion(op, families()))
+    return families()[op]
 
 
 def infer(call: Call) -> OperatorSharding:
@@ -54,7 +53,7 @@ def possible_input_layouts(
     >>> [x.spelled_map for x in possible_input_layouts("MatMul", [[2, 1], [4, 1]], 8)[0]]
     [[2, 1], [0, 1]]
     """
-    if op not in FAMILIES or op in _NEVER_SAVED or not strategy:
+    if op not in families() or op in _NEVER_SAVED or not strategy:
         return None
     outcome = _possibilities(op, as_strategy(strategy), devices)
     if isinstance(outcome, Refused):
@@ -102,7 +101,7 @@ def _possibilities(
     op: str, strategy: OperatorCuts, devices: int
 ) -> tuple[tuple[Layout, ...], ...] | Refused:
     """Returns a refusal rather than raising it, so that the cache keeps those too."""
-    family = FAMILIES[op]
+    family = families()[op]
     try:
         _check_cuts(strategy)
         check_arity(op, strategy, family.inputs)

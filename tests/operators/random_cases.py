@@ -4,12 +4,12 @@ from itertools import permutations
 from math import gcd, prod
 from random import Random
 
-from stratckpt.operators.family import FAMILIES
+from stratckpt.operators.family import families
 
 
 def ops_of(op):
     """The operators of `op`'s family."""
-    return [name for name, family in FAMILIES.items() if family is FAMILIES[op]]
+    return [name for name, family in families().items() if family is families()[op]]
 
 
 class Cases:

@@ -6,7 +6,7 @@ import os
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stratckpt.operators.family import FAMILIES
+from stratckpt.operators.family import families
 from tests.operators.support import DUMPS, RECORDED, ask
 from tests.support import cli
 
@@ -18,12 +18,12 @@ COMMANDS = {
 }
 KEYS = sorted(
     {key for case in RECORDED for key in case["input"]}
-    | {key for x in FAMILIES.values() for key in (*x.constants, *(x.attributes or ()))}
+    | {key for x in families().values() for key in (*x.constants, *(x.attributes or ()))}
     | {"context", "mindspore", "weights", "group", "width", "name"}
 )
 
 numbers = st.integers(-2, 9) | st.sampled_from([16, 24, 4096, 1 << 31, 1 << 40, 1 << 64])
-words = st.sampled_from(["", "same", "pad", "1.5", "H", "\x1b[0m", *FAMILIES])
+words = st.sampled_from(["", "same", "pad", "1.5", "H", "\x1b[0m", *families()])
 lists = st.lists(numbers, max_size=5)
 oddities = st.sampled_from([None, True, 2.0, float("nan"), float("inf"), {}, [[]], [None]])
 values = numbers | lists | st.lists(lists, max_size=3) | words | oddities

@@ -16,7 +16,7 @@ from stratckpt.operators import CaseError, Refused
 from stratckpt.operators.cases.operator import read_operator_case
 from stratckpt.operators.cluster import Cluster
 from stratckpt.operators.dumps.parser import integers, parse_dump
-from stratckpt.operators.family import FAMILIES
+from stratckpt.operators.family import families
 from stratckpt.operators.infer import infer, operator_graph
 from stratckpt.operators.names import Naming
 from stratckpt.operators.redistribution.nodes import redistribution_graph
@@ -162,9 +162,9 @@ def test_operators(devices, rank, tmp_path):
     assert [(case, ours, theirs) for case, ours, theirs in compared if ours != theirs] == []
     refused = sum(ours == "refused" for _, ours, _ in compared)
     print(f"compared {len(compared)} of {len(cases)} cases; both refused {refused}")
-    accepted = {FAMILIES[case["op"]] for case, ours, _ in compared if ours != "refused"}
+    accepted = {families()[case["op"]] for case, ours, _ in compared if ours != "refused"}
     # Cast has no layout of its own in semi-automatic mode.
-    assert set(FAMILIES.values()) - accepted == {FAMILIES["Cast"]}
+    assert set(families().values()) - accepted == {families()["Cast"]}
 
 
 @pytest.mark.parametrize(("devices", "rank"), [(16, 6), (24, 17)])

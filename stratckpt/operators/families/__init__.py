@@ -1,7 +1,1 @@
-"""One module per operator family. Every module here is imported, and so registered."""
-
-from importlib import import_module
-from pkgutil import iter_modules
-
-for _module in iter_modules(__path__):
-    import_module(f"{__name__}.{_module.name}")
+"""One module per operator family. `family.families` imports them all, which registers them."""
