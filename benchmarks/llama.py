@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 1 << 10
 
 @dataclass(frozen=True)
 class Llama:
-    """Under some degrees, with the optimizer sharding every matrix over all its replicas."""
+    """Under some degrees, where the optimizer may shard every matrix over all its replicas."""
 
     dp: int
     mp: int
@@ -25,6 +25,7 @@ class Llama:
     hidden: int = 2048
     ffn: int = 5632
     vocabulary: int = 4096
+    optimizer_sharding: bool = True
 
     @property
     def devices(self):
@@ -56,6 +57,7 @@ class Llama:
             ranges = [range(length) for length in shape]
             if cut is not None:
                 ranges[cut] = _part(ranges[cut], part, self.mp)
+            if cut is not None and self.optimizer_sharding:
                 ranges[0] = _part(ranges[0], replica, self.dp)
             yield name, shape, ranges
 
@@ -65,11 +67,12 @@ class Llama:
         layouts, operators = {}, {}
         for number, stage in enumerate(self.stages):
             for name, (shape, cut) in stage.items():
+                is_sharded = cut is not None and self.optimizer_sharding
                 layouts[f"{number}-{name}"] = {
                     **mesh,
                     "tensor_map": [0 if dim == cut else -1 for dim in range(len(shape))],
-                    "opt_weight_shard_step": 0 if cut is None else self.mp,
-                    "opt_weight_shard_size": 0 if cut is None else -1,
+                    "opt_weight_shard_step": self.mp if is_sharded else 0,
+                    "opt_weight_shard_size": -1 if is_sharded else 0,
                 }
                 if cut is not None and not name.startswith("adam"):
                     inner, outer = (self.mp, 1) if cut else (1, self.mp)

@@ -127,7 +127,7 @@ class Reader:
         order += [axis for axis in range(values.ndim) if axis not in order]
         values = values.transpose(order).reshape(placed.shape)
         if is_sliced and piece.transposes:
-            copy_transposed(out[place], values)
+            copy_transposed(out[place], values, self._rows)
         else:
             out[place] = values
 

@@ -1,0 +1,39 @@
+"""A script for an interpreter that has torch and transformers.
+
+python in_transformers.py download NAME    prints the model's folder
+python in_transformers.py compare A B      fails unless both load whole and compute the same
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+
+def outputs(folder):
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not loading["missing_keys"] and not loading["mismatched_keys"], loading
+    with torch.no_grad():
+        logits = model(torch.arange(3, 19)[None]).logits
+    if not (Path(folder) / "tokenizer.json").exists():
+        return logits, ""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(
+        question, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    return logits, tokenizer.decode(model.generate(**prompt, max_new_tokens=12, do_sample=False)[0])
+
+
+if sys.argv[1] == "download":
+    from huggingface_hub import snapshot_download
+
+    print(snapshot_download(sys.argv[2], allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+else:
+    for a, b in zip(sys.argv[2::2], sys.argv[3::2], strict=True):
+        (expected, text), (found, other_text) = outputs(a), outputs(b)
+        assert torch.equal(expected, found) and text == other_text, b
+        print(text)
