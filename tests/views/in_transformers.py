@@ -7,11 +7,11 @@ python in_transformers.py compare A B      fails unless both load whole and comp
 import sys
 from pathlib import Path
 
-import torch
-import transformers
-
 
 def outputs(folder):
+    import torch
+    import transformers
+
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
         folder, output_loading_info=True
     )
@@ -28,12 +28,18 @@ def outputs(folder):
     return logits, tokenizer.decode(model.generate(**prompt, max_new_tokens=12, do_sample=False)[0])
 
 
-if sys.argv[1] == "download":
+def download(name):
     from huggingface_hub import snapshot_download
 
-    print(snapshot_download(sys.argv[2], allow_patterns=["*.json", "*.txt", "model.safetensors"]))
-else:
-    for a, b in zip(sys.argv[2::2], sys.argv[3::2], strict=True):
+    print(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+
+
+def compare(*folders):
+    for a, b in zip(folders[::2], folders[1::2], strict=True):
         (expected, text), (found, other_text) = outputs(a), outputs(b)
-        assert torch.equal(expected, found) and text == other_text, b
+        assert expected.equal(found) and text == other_text, b
         print(text)
+
+
+if __name__ == "__main__":
+    {"download": download, "compare": compare}[sys.argv[1]](*sys.argv[2:])
