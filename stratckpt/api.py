@@ -16,6 +16,7 @@ from stratckpt.results import (
     Candidate,
     FormName,
     Resharded,
+    SavedStep,
     Statistics,
     StrategyDiff,
     Summary,
@@ -202,6 +203,14 @@ def describe(
     from stratckpt.workflows.show import summarise
 
     return summarise(read_outline(locate(source), reading), locate(source), param, rank)
+
+
+@command
+def list_steps(run: StrPath, *, reading: Reading = _DEFAULTS) -> list[SavedStep]:
+    """What `show --steps` prints: every save, the latest first, and whether it is whole."""
+    from stratckpt.forms.history import list_saves
+
+    return list_saves(locate(run), reading)
 
 
 @command

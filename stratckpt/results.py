@@ -262,3 +262,15 @@ class Statistics:
     source: Place
     step: str | None
     tensors: tuple[TensorStatistics, ...]
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    step: str | None
+    """As `show` spells it, and as `--step` takes it."""
+    restart: int
+    global_step: int | None
+    whole: bool
+    """Whether every tensor can be read, as far as headers show."""
+    reason: str
+    """Why it is not whole. A whole one may have a remark, such as a lost rank with replicas."""

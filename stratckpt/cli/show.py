@@ -24,6 +24,7 @@ def show(
     svg: Annotated[
         str | None, option("--svg", "Save the drawing as an SVG file.", metavar="FILE")
     ] = None,
+    steps: Annotated[bool, option("--steps", "List a run's saves, and which are whole.")] = False,
     stats: Annotated[
         bool, option("--stats", "Read each tensor: its range, norm, and NaN and Inf counts.")
     ] = False,
@@ -44,6 +45,11 @@ def show(
     from stratckpt.report.summary import print_rank, print_summary
     from stratckpt.storage.location import noting_inputs
 
+    if steps and stats:
+        raise typer.BadParameter("give --steps or --stats, not both")
+    if steps:
+        _show_steps(source, reading, as_json=output_format is Format.JSON)
+        return
     if stats:
         _show_statistics(source, param, reading, as_json=output_format is Format.JSON)
         return
@@ -65,6 +71,15 @@ def show(
         print_grids(summary, verbose=verbose)
     else:
         print_summary(summary, verbose=verbose)
+
+
+def _show_steps(source: str, reading: Reading, *, as_json: bool) -> None:
+    from stratckpt import api
+    from stratckpt.report.console import print_json
+    from stratckpt.report.inspection import print_steps
+
+    steps = api.list_steps(source, reading=reading)
+    print_json({"source": source, "steps": steps}) if as_json else print_steps(steps)
 
 
 def _show_statistics(source: str, param: str | None, reading: Reading, *, as_json: bool) -> None:

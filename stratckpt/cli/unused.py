@@ -38,9 +38,18 @@ def warn_of_unused_options(ctx: Any) -> None:
 def _reshard(given: Given) -> Unused:
     others = set(given).difference(_FOR_DERIVING, _REFUSED_IN_DERIVING, ["source"])
     yield from _without_weights(given, "source", *sorted(others))
+    form = given["--as"].value if "--as" in given else None
+    if form != "huggingface":
+        yield _among(given, "--model"), "it goes with --as huggingface"
+    if form not in ("huggingface", "unified"):
+        yield _among(given, "--part-size"), "only --as huggingface and --as unified have parts"
 
 
 def _show(given: Given) -> Unused:
+    if "--steps" in given:
+        yield _among(given, "--step", "--param", "--rank", "--svg"), "--steps lists every save"
+    if "--stats" in given:
+        yield _among(given, "--rank", "--svg"), "--stats is of whole tensors"
     yield from _without_weights(given, "source", *_FOR_RUNS)
     yield from _verbose_json(given)
     if "--stats" in given:
@@ -64,7 +73,10 @@ def _diff(given: Given) -> Unused:
     if "--values" in given:
         yield _among(given, "--verbose"), "--values always lists every tensor that differs"
         return
-    yield _among(given, "--fused", *_FOR_COPYING), "only --values reads the tensors"
+    yield (
+        _among(given, "--fused", "--names", "--model-option", *_FOR_COPYING),
+        "only --values reads the tensors",
+    )
     yield from _verbose_json(given)
     for side in "ab":
         yield from _without_weights(given, side, *(f"{flag}-{side}" for flag in _FOR_RUNS))

@@ -1,7 +1,6 @@
 """Every save in a folder, and whether each is whole."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from stratckpt.checkpoint.checks.copies import CopyCheck
 from stratckpt.checkpoint.counters import COUNTERS, global_step_of
@@ -12,22 +11,12 @@ from stratckpt.forms.form import Save
 from stratckpt.forms.opening import ALLOWED_TO_BE_MISSING, SURVIVABLE, inspected, require_form
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
+from stratckpt.results import SavedStep
 from stratckpt.storage.location import Location
 from stratckpt.writing.provenance import unfinished_problem
 
 
-class SaveState(NamedTuple):
-    step: str | None
-    """As `show` spells it, and as `--step` takes it."""
-    restart: int
-    global_step: int | None
-    is_whole: bool
-    """Whether every tensor can be read, as far as headers show."""
-    reason: str
-    """Why it is not whole. A whole one may have a remark, such as a lost rank with replicas."""
-
-
-def list_saves(path: Location, reading: Reading) -> list[SaveState]:
+def list_saves(path: Location, reading: Reading) -> list[SavedStep]:
     """Every save of a run, the latest first. A damaged one is listed, and does not raise."""
     reading = replace(reading, step=None)
     states = [_state_of(save, reading) for save in require_form(path).saves(path, reading)]
@@ -37,7 +26,7 @@ def list_saves(path: Location, reading: Reading) -> list[SaveState]:
     return states
 
 
-def _state_of(save: Save, reading: Reading) -> SaveState:
+def _state_of(save: Save, reading: Reading) -> SavedStep:
     step, global_step = save.step, None
     try:
         checkpoint = inspected(save.open(), reading)
@@ -59,4 +48,4 @@ def _state_of(save: Save, reading: Reading) -> SaveState:
         is_whole, reason = False, f"{error.where}: {error.message}".removeprefix(": ")
     except OSError as error:
         is_whole, reason = False, f"{error.filename}: {error.strerror}"
-    return SaveState(str(step) if step else None, save.restart, global_step, is_whole, reason)
+    return SavedStep(str(step) if step else None, save.restart, global_step, is_whole, reason)

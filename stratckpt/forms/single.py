@@ -4,7 +4,7 @@ Such a folder may hold the parts of one model, one device's saves side by side, 
 under numbered names.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from string import digits
@@ -98,11 +98,15 @@ class Single(Form):
     def weight_paths(self, path: Location, reading: Reading) -> Sequence[Location]:
         return _weight_files(path)
 
-    def plan(self, request: Request, name: str = "-") -> Plan:
+    def plan(
+        self, request: Request, name: str = "-", metadata: Mapping[str, str] | None = None
+    ) -> Plan:
         """`name` is the file's whole path."""
         note_only_tensors(request.source)
         file_format = SUFFIXES[f".{request.form}"]
-        contents = contents_for(request.source, file_format, request.assignment.entries[0])
+        contents = contents_for(
+            request.source, file_format, request.assignment.entries[0], metadata=metadata
+        )
         return Plan([Task(0, (OutputFile(name, contents),))])
 
     def with_suffix(self, file: Location, suffix: str) -> bytes | None:

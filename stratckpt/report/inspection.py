@@ -1,8 +1,18 @@
 """`show --stats` and `show --steps`."""
 
+from collections.abc import Sequence
+
 from stratckpt.report.console import say, say_table
-from stratckpt.results import Statistics
+from stratckpt.results import SavedStep, Statistics
 from stratckpt.text import counted, some
+
+
+def print_steps(steps: Sequence[SavedStep]) -> None:
+    def state(one: SavedStep) -> str:
+        return ("whole" if one.whole else "not whole") + (f": {one.reason}" if one.reason else "")
+
+    rows = [(one.step or "-", one.restart, _figure(one.global_step), state(one)) for one in steps]
+    say_table(("step", "restart", "global step", "state"), rows)
 
 
 def print_statistics(statistics: Statistics) -> None:

@@ -19,6 +19,7 @@ from stratckpt.text import counted
 from stratckpt.weights.files import SUFFIXES, weight_format_for
 from stratckpt.workflows.viewing import Models, view
 from stratckpt.writing.output import LooseFiles
+from stratckpt.writing.provenance import header_notes
 from stratckpt.writing.safety import save_document
 from stratckpt.writing.sequence import Execution, write
 
@@ -71,7 +72,9 @@ def merge_weights(
     assignment = Targeting(viewed.checkpoint, reading, viewed.fusion).unsharded()
     viewed.fusion.require_fused_order()
     note_strings(source.strings, file_format)
-    plan = SINGLE.plan(Request(viewed.checkpoint, assignment, file_format), str(output))
+    # A lone file has no record, and an import's row order is worth remembering.
+    notes = header_notes(viewed.known()) if viewed.is_translated else None
+    plan = SINGLE.plan(Request(viewed.checkpoint, assignment, file_format), str(output), notes)
     write(source, plan, plan.tasks, LooseFiles(plan, force=force), reading, execution)
     tensors = counted(len(assignment.entries[0]), "tensor")
     return Written((output.public,), plan.tasks[0].size, tensors)

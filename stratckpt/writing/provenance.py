@@ -1,8 +1,10 @@
 """Reading a folder that stratckpt wrote: whether it is finished, and still as it was written."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
 from stratckpt.checkpoint.checks.checksums import crc_of_range
 from stratckpt.checkpoint.model import Checkpoint
@@ -10,6 +12,7 @@ from stratckpt.checkpoint.reader import Reader
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.findings import Fault, Problem
 from stratckpt.progress import Progress
+from stratckpt.storage.documents import parse_json
 from stratckpt.storage.listing import each
 from stratckpt.storage.location import Location
 from stratckpt.storage.store import AccessDeniedError, Extent
@@ -20,6 +23,7 @@ from stratckpt.writing.journal import STATE_FOLDER, read_manifest
 from stratckpt.writing.record import RECORD_FOLDER, FileSums, Record, conflict_among, read_parts
 
 _DEEPEST_FOLDER = 2  # checkpoint/iteration_N
+_NOTES_KEY = "stratckpt.known"
 _COPY_AGAIN = "copy it again; --no-verify reads a file that was changed on purpose"
 
 
@@ -54,7 +58,7 @@ def with_record(checkpoint: Checkpoint, *, verify: bool) -> Checkpoint:
     """With what its record knows, and how it differs from that. Later saves have no record."""
     parts, listed = _listed(checkpoint)
     if not listed:
-        return checkpoint
+        return _with_header_notes(checkpoint)
     problems = list(_differences(checkpoint, listed)) if verify else []
     if conflict := conflict_among(parts):
         message = f"its files were written by several commands, with {conflict}"
@@ -78,6 +82,17 @@ def recorded_checksum_problems(
         return None if found == listed[file].crc32 else _changed(file)
 
     return workers.near(checkpoint.path).run(check, listed)
+
+
+def header_notes(known: Mapping[str, Any]) -> dict[str, str]:
+    """What a record would know, as metadata for a safetensors file that stands alone."""
+    return {_NOTES_KEY: json.dumps(known, sort_keys=True)}
+
+
+def _with_header_notes(checkpoint: Checkpoint) -> Checkpoint:
+    notes = [file.index.metadata.get(_NOTES_KEY) for file in checkpoint.files]
+    known = parse_json(notes[0].encode(), checkpoint.path) if len(notes) == 1 and notes[0] else None
+    return replace(checkpoint, recorded=known) if isinstance(known, dict) else checkpoint
 
 
 def _roots(folder: Location) -> list[Location]:

@@ -323,3 +323,9 @@ def test_fp8_becomes_bfloat16_only_when_asked(out, imported):
 
 def test_without_names_a_model_stays_as_it_is(imported):
     assert imported(PAIRS / "qwen3/hf", "--jobs", 1)[0] == theirs("qwen3")
+
+
+def test_a_file_that_an_import_wrote_needs_no_options_to_go_back(imported, out, tmp_path):
+    imported(PAIRS / "qwen3/hf")
+    cli("reshard", tmp_path / "imported.safetensors", "--as", "huggingface", "-o", out)
+    assert in_folder(out) == theirs("qwen3")

@@ -95,3 +95,15 @@ def test_statistics_are_over_the_finite_elements(tmp_path):
     )
     [small] = stratckpt.statistics(run, param="w", memory=4096).tensors
     assert [small.mean, small.norm] == pytest.approx(expected[2:4], rel=1e-12)
+
+
+def test_steps_say_which_saves_are_whole(tmp_path):
+    run = naive.save_run(tmp_path, {"w": counting(8, 4)}, {"w": Cut((2,), (0, -1))})
+    saved = [naive.rank_file(run, rank) for rank in range(2)]
+    for step, paths, size in (("1_9", saved, None), ("2_5", saved[:1], None), ("1_20", saved, 100)):
+        for path in paths:
+            path.with_name(path.name.replace("1_10", step)).write_bytes(path.read_bytes()[:size])
+    steps = report("show-steps", "show", run, "--steps")["steps"]
+    expected = [("2_5", False), ("1_20", False), ("1_10", True), ("1_9", True)]
+    assert [(one["step"], one["whole"]) for one in steps] == expected
+    assert "not whole: missing rank 1" in cli("show", run, "--steps").out
