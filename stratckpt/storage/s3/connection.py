@@ -39,6 +39,7 @@ class Connection:
         self.client: Any = session.create_client(
             "s3", region, endpoint_url=endpoint, config=_config(self.is_obs and "." in host)
         )
+        self.client.meta.events.register("before-call.s3.UploadPart", _mark_as_binary)
         if self.is_obs:  # With encoded names, its parallel file system repeats the first page.
             event = "before-parameter-build.s3.ListObjects"
             self.client.meta.events.unregister(event, handlers.set_list_objects_encoding_type_url)
@@ -98,6 +99,11 @@ def _endpoint(session: Any, scheme: str, region: str | None) -> str | None:
             hint="set AWS_REGION to one such as cn-north-4, or set AWS_ENDPOINT_URL",
         )
     return f"https://obs.{region}.{_OBS_DOMAIN}" if scheme == "obs" else None
+
+
+def _mark_as_binary(params: Any, **_: object) -> None:
+    """SeaweedFS tries to compress a part that has no type, and takes over twice as long."""
+    params["headers"]["Content-Type"] = "application/octet-stream"
 
 
 def _config(has_bucket_in_host: bool) -> Any:

@@ -1,0 +1,127 @@
+"""`reshard` from bucket to bucket, against rclone passing the same bytes through this machine.
+
+It needs the usual AWS_* variables, and `rclone` with the same service as its remote `s3:`.
+"""
+
+import argparse
+import os
+import resource
+import statistics
+import subprocess
+import tempfile
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+import stratckpt
+from benchmarks.llama import Llama
+from benchmarks.measure import STRATCKPT, measure
+
+CASES = [((2, 2, 2), "safetensors"), ((2, 2, 2), "ckpt"), ((2, 8, 1), "safetensors")]
+RCLONE = "rclone --disable copy"
+
+
+def rclone(*words, check=True):
+    subprocess.run(["rclone", "--quiet", *map(str, words)], check=check, capture_output=not check)
+
+
+def temporary_bytes(folder):
+    """What our children hold open in `folder`. Such files have no name, so they are not listed."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(OSError):
+            for link in Path(f"/proc/{child.pid}/fd").iterdir():
+                total += link.stat().st_blocks * 512 * link.readlink().is_relative_to(folder)
+    return total
+
+
+@contextmanager
+def watching_disk(folder):
+    sizes, done = [0], threading.Event()
+
+    def watch():
+        while not done.wait(0.25):
+            sizes.append(temporary_bytes(folder))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield sizes
+    finally:
+        done.set()
+        watcher.join()
+
+
+def cost_of(command, folder):
+    """Seconds, seconds of the client's CPU, and the peak MiB of memory and of disk."""
+    os.sync()
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    with watching_disk(folder) as sizes:
+        cost = measure("env", f"TMPDIR={folder}", *command)
+    cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    return cost.seconds, cpu, cost.peak_mib, max(sizes) / 2**20
+
+
+def is_exact(target, output, folder):
+    with tempfile.TemporaryDirectory(dir=folder) as copy:
+        rclone("copy", f"s3:{output}", copy)
+        return target.holds_its_values(Path(copy, "checkpoint"))
+
+
+def compare(prefix, target, form, folder, rounds):
+    source, output = f"{prefix}/{form}", f"{prefix}/output"
+    to = "--to", target.save_strategy(folder / "target.ckpt")
+    tools = {
+        RCLONE: ["rclone", "copy", "--disable", "copy", f"s3:{source}", f"s3:{output}"],
+        "stratckpt": [*STRATCKPT, "reshard", f"s3://{source}", *to, "-o", f"s3://{output}"],
+    }
+    costs, exact = {name: [] for name in tools}, None
+    for _ in range(rounds):
+        for name, command in tools.items():
+            costs[name].append(cost_of(command, folder))
+            if name != RCLONE and exact is None:
+                exact = is_exact(target, output, folder)
+            rclone("purge", f"s3:{output}")
+    print(f"\nto dp {target.dp}, mp {target.mp}, pp {target.pp}, .{form}")
+    for name, own in costs.items():
+        seconds, cpu, memory, disk = zip(*own, strict=True)
+        ratios = [a / b[0] for a, b in zip(seconds, costs[RCLONE], strict=True)]
+        print(
+            f"  {name:21} {statistics.median(seconds):5.1f} s  {statistics.median(ratios):4.2f} × "
+            f"({min(ratios):.2f} to {max(ratios):.2f})  CPU {statistics.median(cpu):4.1f} s  "
+            f"memory {max(memory):3.0f} MiB  disk {max(disk):3.0f} MiB",
+            flush=True,
+        )
+    print("  exact" if exact else "  WRONG")
+    return exact
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bucket", default="runs")
+    parser.add_argument("--folder", type=Path, help="where to put 6 GB of files")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    prefix = f"{arguments.bucket}/stratckpt-benchmark-{os.urandom(4).hex()}"
+    try:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
+            source = Llama(2, 4, layers=arguments.layers).save_run(Path(name, "safetensors"))
+            written = stratckpt.convert(source, Path(name, "ckpt"), form="ckpt")
+            rclone("copy", name, f"s3:{prefix}")
+        print(f"from dp 2, mp 4: {written.bytes / 1e9:.2f} GB, {os.cpu_count()} cores")
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
+            folder = Path(name).resolve()
+            exact = [
+                compare(prefix, Llama(*degrees, arguments.layers), form, folder, arguments.rounds)
+                for degrees, form in CASES
+            ]
+    finally:
+        rclone("purge", f"s3:{prefix}", check=False)
+    raise SystemExit(0 if all(exact) else "stratckpt wrote wrong values")
+
+
+if __name__ == "__main__":
+    main()
