@@ -22,6 +22,7 @@ _SPELLINGS = {  # {} stands for the value, if the flag takes one.
     "pretty": "pretty=True",
     "remove-redundancy": "remove_redundancy=True",
     "stats": "statistics()",
+    "steps": "list_steps()",
     "strict": "strict=True",
     "values": "diff_values()",
     "weights": "merge_weights()",

@@ -58,6 +58,8 @@ def test_debug_shows_a_traceback_wherever_it_stands(position):
         (["show", FILE], ["--step", "120"]),
         (["show", STRATEGIES], ["--whole"]),
         (["show", RUN], ["--force"]),
+        (["show", RUN], ["--devices", "8"]),
+        (["show", RUN, "--stats"], ["--rank", "1"]),
         (["show", RUN, "--format", "json"], ["--verbose"]),
         (["validate", STRATEGIES], ["--deep"]),
         (["diff", RUN, FILE], ["--step-b", "120"]),
@@ -78,6 +80,7 @@ def test_an_option_that_does_not_apply_only_adds_a_warning(args, unused, tmp_pat
     assert without.code < 2
     assert "no effect" not in without.err
     assert outcome.err.startswith(f"warning: {unused[0]} has no effect: ")
+    assert outcome.err.count("no effect") == 1
     assert outcome.out == without.out
 
 

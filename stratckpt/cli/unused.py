@@ -14,6 +14,7 @@ Given = Mapping[str, Any]
 """The value of each argument and each option that the user typed, by its name or long flag."""
 Unused = Iterator[tuple[list[str], str]]
 
+_YAML = (".yaml", ".yml")
 _FOR_RUNS = ("--strategy", "--step", "--whole")
 _FOR_COPYING = ("--jobs", "--memory")
 _FOR_DERIVING = (
@@ -49,12 +50,11 @@ def _show(given: Given) -> Unused:
     if "--steps" in given:
         yield _among(given, "--step", "--param", "--rank", "--svg"), "--steps lists every save"
     if "--stats" in given:
-        yield _among(given, "--rank", "--svg"), "--stats is of whole tensors"
+        yield _among(given, "--rank", "--svg"), "--stats reports on whole tensors"
     yield from _without_weights(given, "source", *_FOR_RUNS)
     yield from _verbose_json(given)
-    if "--stats" in given:
-        yield _among(given, "--rank", "--svg", "--force"), "--stats only reports on whole tensors"
-    elif "--svg" not in given:
+    yield from _without_yaml(given, "source")
+    if "--svg" not in given:
         yield _among(given, "--force"), "only --svg writes a file"
 
 
@@ -70,6 +70,7 @@ def _validate(given: Given) -> Unused:
 
 
 def _diff(given: Given) -> Unused:
+    yield from _without_yaml(given, "a", "b")
     if "--values" in given:
         yield _among(given, "--verbose"), "--values always lists every tensor that differs"
         return
@@ -119,6 +120,11 @@ def _without_weights(given: Given, argument: str, *flags: str) -> Unused:
         yield typed, f"{given[argument]} holds no weights"
 
 
+def _without_yaml(given: Given, *arguments: str) -> Unused:
+    if not any(given[name].lower().endswith(_YAML) for name in arguments):
+        yield _among(given, "--devices"), "only a job's YAML needs it"
+
+
 def _without_json(given: Given, *flags: str) -> Unused:
     if _encoding(given) in ("protobuf", "pb", "ckpt", "safetensors"):
         yield _among(given, *flags), "the output is not JSON"
@@ -143,7 +149,7 @@ def _lacks_weights(name: str) -> bool:
     try:
         path = locate(name)
         if not path.is_dir():  # A pipe is not looked at, since it can be read only once.
-            suspects = [path] if path.suffix not in (".yaml", ".yml") else []
+            suspects = [path] if path.suffix not in _YAML else []
             return path.is_file() and not any(kind_of_file(p).holds_weights for p in suspects)
         suspects = files_in(path, (*SUFFIXES, ".json"))
         has_only_files = bool(suspects) and not path.folders()
