@@ -1,9 +1,11 @@
 """Safetensors, with what MindSpore keeps in the header: Int4 marks and a checksum."""
 
+import hashlib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -20,6 +22,7 @@ REDUNDANCY_KEY = "remove_redundancy"
 _METADATA = "__metadata__"
 _CHECKSUM_KEY = "crc_num"
 _CHECKSUM_DIGITS = 10
+_LEADING_METADATA = re.compile(rb'\{"__metadata__": ?(\{(?:[ ,:]|"[^"\\]*(?:\\.[^"\\]*)*")*\})')
 # The format has no place for these two, so they go under keys that other readers ignore.
 _STRING_KEY = "stratckpt.string."
 _NIBBLES_KEY = "stratckpt.nibbles."
@@ -28,32 +31,35 @@ _LENGTH_BYTES = 8
 _Table = dict[str, StoredTensor]
 
 
+class _Parsed(NamedTuple):
+    tensors: _Table
+    data_bytes: int
+    metadata: Mapping[str, str] | None
+    """None where it comes first in the header, and so is each file's own."""
+
+
 @dataclass
 class Indexer:
-    """Indexes files. The ranks of a stage list the same tensors, so those are checked only once."""
+    """Indexes files. The ranks of a stage list the same tensors, so those are parsed only once."""
 
-    _tables: dict[bytes, tuple[_Table, int]] = field(default_factory=dict)
+    _parsed: dict[object, _Parsed] = field(default_factory=dict)
+    _latest: tuple[bytes, bytes] = (b"", b"")
+    """A text and its digest. Comparing with it is quicker than hashing again."""
 
     def __call__(self, source: Source) -> Index:
-        path, size = source.name, source.status.size
-        header, data_start = _read_header(source)
-        metadata = header.pop(_METADATA, None) or {}
-        if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
-            raise corrupt(path, f"{_METADATA} is not a map of strings")
-        int4 = {
-            name: INT4_BY_NIBBLE if metadata.pop(_NIBBLES_KEY + name, "") else INT4
-            for name in sorted(metadata)
-            if metadata.get(name) == INT4.name and name in header and metadata.pop(name)
-        }
-        try:
-            key = orjson.dumps([header, {name: d.dims_count_nibbles for name, d in int4.items()}])
-        except orjson.JSONEncodeError as error:
-            raise corrupt(path, f"its header: {error}") from None
-        if key not in self._tables:
-            self._tables.setdefault(key, _table(header, int4, path))
-        tensors, data_bytes = self._tables[key]
-        _check_size(tensors, data_bytes, size - data_start, path)
+        path, size, text = source.name, source.status.size, _read_header(source)
+        found = _LEADING_METADATA.match(text)
+        leading = _checked_metadata(_loads(found[1], path), path) if found else None
+        rest = text[found.end() :].rstrip(b" ") if found else text
+        key = self._digest(rest), bool(found), tuple(_int4_marks(leading or {}).items())
+        parsed = self._parsed.get(key) or self._parsed.setdefault(key, _parse(text, leading, path))
+        tensors, data_start = parsed.tensors, _LENGTH_BYTES + len(text)
+        _check_size(tensors, parsed.data_bytes, size - data_start, path)
 
+        metadata = dict((leading if parsed.metadata is None else parsed.metadata) or {})
+        for name in _int4_marks(metadata).keys() & tensors.keys():
+            del metadata[name]
+            metadata.pop(_NIBBLES_KEY + name, None)
         digits = metadata.pop(_CHECKSUM_KEY, None)
         if digits is not None and not (digits.isdecimal() and len(digits) <= _CHECKSUM_DIGITS):
             raise corrupt(path, f"{_CHECKSUM_KEY} is {digits[:20]!r}; expected a CRC-32")
@@ -61,6 +67,12 @@ class Indexer:
         strings = {key.removeprefix(_STRING_KEY): metadata.pop(key) for key in string_keys}
         checksum = None if digits is None else int(digits)
         return Index("safetensors", tensors, size, data_start, strings, metadata, checksum)
+
+    def _digest(self, text: bytes) -> bytes:
+        latest = self._latest
+        if text != latest[0]:
+            self._latest = latest = text, hashlib.sha256(text).digest()
+        return latest[1]
 
 
 def lay_out(
@@ -134,7 +146,7 @@ def _framed(index: Index, header: bytes) -> tuple[int, bytes]:
     return 0, length.to_bytes(_LENGTH_BYTES, "little") + header.ljust(length)
 
 
-def _read_header(source: Source) -> tuple[dict[str, Any], int]:
+def _read_header(source: Source) -> bytes:
     path, size = source.name, source.status.size
     length = int.from_bytes(source.read(0, _LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
@@ -143,13 +155,37 @@ def _read_header(source: Source) -> tuple[dict[str, Any], int]:
         )
     if _LENGTH_BYTES + length > size:
         raise cut_short(path, f"its header claims {length:,} bytes; the file has {size:,}")
-    try:
-        header = orjson.loads(source.read(_LENGTH_BYTES, length))
-    except orjson.JSONDecodeError as error:
-        raise corrupt(path, f"its header is not JSON: {error}") from None
+    return bytes(source.read(_LENGTH_BYTES, length))
+
+
+def _parse(text: bytes, leading: Mapping[str, str] | None, path: str) -> _Parsed:
+    header = _loads(text, path)
     if not isinstance(header, dict):
         raise corrupt(path, "its header is not a JSON object")
-    return header, _LENGTH_BYTES + length
+    metadata = _checked_metadata(header.pop(_METADATA, None) or {}, path)
+    tensors, data_bytes = _table(header, _int4_marks(metadata), path)
+    return _Parsed(tensors, data_bytes, None if metadata == leading else metadata)
+
+
+def _loads(text: bytes, path: str) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError as error:
+        raise corrupt(path, f"its header is not JSON: {error}") from None
+
+
+def _checked_metadata(metadata: object, path: str) -> dict[str, str]:
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise corrupt(path, f"{_METADATA} is not a map of strings")
+    return metadata
+
+
+def _int4_marks(metadata: Mapping[str, str]) -> dict[str, DType]:
+    return {
+        name: INT4_BY_NIBBLE if metadata.get(_NIBBLES_KEY + name) else INT4
+        for name in sorted(metadata)
+        if metadata[name] == INT4.name
+    }
 
 
 def _table(header: dict[str, Any], int4: Mapping[str, DType], path: str) -> tuple[_Table, int]:
