@@ -74,6 +74,22 @@ def load_checkpoint2(folder, *names):
     return vars(common), {name: stored(loaded[name]) for name in names}
 
 
+def unify(source, strategy, output, suffix):
+    import mindspore as ms
+
+    def choose(name):
+        return "lm_head.weight" if name == "head.weight" else True
+
+    ms.unified_safetensors(source, strategy, output, True, suffix, 1, choose)
+
+
+def adapter_manifest(folder):
+    _hollow_out_mindformers("core", "utils", "checkpoint", "pynative", "pynative.pet")
+    from mindformers.checkpoint.utils import get_adapter_manifest_path
+
+    return get_adapter_manifest_path(folder)
+
+
 def resume_files(folder, file_format, devices):
     """What each rank would resume from, or why it would not."""
     _hollow_out_mindformers("core", "utils", "trainer")

@@ -1,13 +1,16 @@
 """Real MindSpore and MindFormers read what is written here."""
 
+import json
 import pickle
+import shutil
 import subprocess
 
 import numpy as np
 import pytest
 
+from stratckpt import compat
 from tests import naive
-from tests.support import ORACLE, ROOT, RUNS, cli
+from tests.support import DATA, ORACLE, RECORD, ROOT, RUNS, cli, copy_of
 
 pytestmark = pytest.mark.oracle
 
@@ -113,3 +116,114 @@ def test_the_api_works_beside_mindspore(mindspore, tmp_path):
     target = RUNS["dp2_mp4_opt"]
     assert mindspore("reshard_beside_mindspore", SOURCE, target / "strategy", tmp_path / "out")
     assert naive.load_run(tmp_path / "out") == naive.load_run(target)
+
+
+SMALL = {
+    "alpha_pre": np.array([0.25], "<f4"),
+    "beta1_power": np.array(0.5, "<f4"),
+    "router.expert_bias": naive.counting(8),
+}
+COUNTERS = {"epoch_num": 3, "step_num": 120, "global_batch_size": 48, "loss_scale": 1024}
+
+
+@pytest.fixture
+def cluttered(tmp_path):
+    """A run with every counter and some tensors that its strategy omits, and its whole tensors."""
+    run = copy_of("dp2_mp4_opt", tmp_path)
+    extra = {name: naive.Stored.of(array) for name, array in SMALL.items()}
+    extra["global_batch_size"] = naive.Stored.of(np.array(48))
+    extra["loss_scale"] = naive.Stored.of(np.array(1024, "<f4"))
+    for rank in range(8):
+        naive.edit(naive.rank_file(run, rank), lambda held: held.update(extra))
+    return run, WHOLE | extra, extra
+
+
+@pytest.mark.parametrize("form", ["ckpt", "safetensors"])
+def test_every_tensor_loads_from_rank_files_and_from_one_file(mindspore, cluttered, tmp_path, form):
+    (run, whole, extra), out, target = cluttered, tmp_path / "out", RUNS["dp2_mp4"]
+    cli("reshard", run, "--to", target, "--as", form, "-o", out)
+    cli("merge", "--weights", run, "-o", tmp_path / f"w.{form}")
+    assert (out / RECORD).is_dir()
+    names = mindspore("resume_files", out / "checkpoint", form, 8)
+    paths = [out / "checkpoint" / f"rank_{rank}" / name for rank, name in enumerate(names)]
+    expected = [held | extra for held in naive.load_run(target)]
+    assert mindspore("load_weights", *paths, tmp_path / f"w.{form}") == [*expected, whole]
+
+
+def test_every_tensor_loads_from_a_unified_folder(mindspore, cluttered, tmp_path):
+    (run, _, extra), unified, target = cluttered, tmp_path / "unified", RUNS["dp2_mp4_opt"]
+    cli("reshard", run, "--as", "unified", "-o", unified)
+    assert (unified / RECORD).is_dir()
+    strategy = target / "strategy/ckpt_strategy_rank_0.ckpt"
+    mindspore("slice_unified", unified, strategy, tmp_path / "sliced", 8)
+    for rank, held in enumerate(naive.load_run(target)):
+        found = naive.load(tmp_path / f"sliced/rank_{rank}/net.safetensors")
+        assert {n: t.data for n, t in found.items()} == {
+            n: t.data for n, t in (held | extra).items()
+        }
+
+
+@pytest.mark.parametrize("options", [(), ("--remove-redundancy",)])
+def test_every_tensor_loads_from_checkpoint2(mindspore, cluttered, tmp_path, options):
+    (run, whole, _), out = cluttered, tmp_path / "out"
+    cli("reshard", run, "--mp", 2, "--pp", 2, "--as", "checkpoint2", *options, "-o", out)
+    names = whole.keys() - {*COUNTERS, "global_step", "learning_rate"}
+    common, loaded = mindspore("load_checkpoint2", out / "checkpoint", *names)
+    assert loaded == {name: whole[name] for name in names}
+    assert common.items() >= (COUNTERS | {"global_step": whole["global_step"].array[0]}).items()
+
+
+@pytest.mark.parametrize("options", [(), ("--remove-redundancy",)])
+@pytest.mark.parametrize("run", sorted((DATA / "checkpoint2").iterdir()), ids=lambda run: run.name)
+def test_both_trainers_saves_load_when_written_again(mindspore, tmp_path, run, options):
+    source, manifest = shutil.copytree(run, tmp_path / "run"), "mindformers_adapter_config.json"
+    (source / "checkpoint" / manifest).write_text("{}")
+    cli("reshard", source, "--as", "checkpoint2", *options, "-o", tmp_path / "out")
+    iteration = run / "checkpoint/iteration_00000120"
+    names = json.loads((iteration / "metadata.json").read_text())["state_dict_metadata"]
+    common, loaded = mindspore("load_checkpoint2", tmp_path / "out/checkpoint", *names)
+    assert common == json.loads((iteration / "common.json").read_text())
+    listed_step = (
+        {"global_step": naive.Stored.of(np.array([120]))} if "pynative" in run.name else {}
+    )
+    assert loaded == naive.load(run / "full.safetensors") | listed_step
+    assert options or mindspore("adapter_manifest", tmp_path / "out/checkpoint")
+
+
+def test_a_checkpoint2_without_counters_loads(mindspore, tmp_path):
+    source = naive.save(tmp_path / "w.safetensors", PARAMETERS)
+    cli(
+        "reshard",
+        source,
+        "--to",
+        RUNS["dp2_mp4"],
+        "--allow-missing",
+        "--as",
+        "checkpoint2",
+        "-o",
+        tmp_path / "out",
+    )
+    common, loaded = mindspore("load_checkpoint2", tmp_path / "out/checkpoint", *PARAMETERS)
+    assert (set(common.values()), loaded) == ({None}, PARAMETERS)
+
+
+@pytest.mark.parametrize("suffix", ["-3_120", "_1-3_120"])
+def test_unified_safetensors_chooses_as_mindspore_does(mindspore, cluttered, tmp_path, suffix):
+    run, ours, theirs = cluttered[0], tmp_path / "ours", tmp_path / "theirs"
+    for rank in range(8):
+        first = naive.rank_file(run, rank)
+        again = shutil.copy(first, first.with_stem(first.stem.replace("-", "_1-")))
+        naive.edit(again, lambda held: held.update(step_num=np.array(240)))
+    arguments = run / "checkpoint", run / "strategy/ckpt_strategy_rank_0.ckpt"
+    mindspore("unify", *arguments, theirs, suffix)
+    rename = {"head.weight": "lm_head.weight"}
+    compat.unified_safetensors(*arguments, ours, True, suffix, 1, lambda n: rename.get(n, True))
+    hyper, maps = (
+        [load(folder / name) for folder in (ours, theirs)]
+        for load, name in (
+            (naive.load, "hyper_param.safetensors"),
+            (lambda path: json.loads(path.read_text()), "param_name_map.json"),
+        )
+    )
+    assert hyper[0] == hyper[1]
+    assert maps[0] == maps[1]

@@ -1,6 +1,6 @@
 """Matching a strategy with the headers of its ranks' files."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -119,6 +119,10 @@ class _Assembly:
         self.stages = {n: _Ranks(strategy.ranks(n), files) for n in strategy.stages}
         self.everyone = _Ranks(range(checkpoint.devices), files)
         self.stored = {name for group in self.everyone.groups for name in group.tensors}
+        self.stages_storing: dict[str, list[int]] = defaultdict(list)
+        for number, stage in self.stages.items():
+            for name in {name for group in stage.groups for name in group.tensors}:
+                self.stages_storing[name].append(number)
         self.known = self.stored | self.listed.keys()
         self.lookup = LayoutLookup(strategy, self.known)
         self.owners = names.owners_among(self.known)
@@ -157,9 +161,8 @@ class _Assembly:
 
         first, *tied = (
             # A stage may save a shared parameter that only another stage lists.
-            self._in_stage(name, stage, groups, specs.get(number, next(iter(specs.values()))))
-            for number, stage in sorted(self.stages.items(), key=lambda item: item[0] not in specs)
-            if (groups := stage.holding(name))
+            self._in_stage(name, self.stages[number], specs.get(number, next(iter(specs.values()))))
+            for number in sorted(self.stages_storing[name], key=lambda n: n not in specs)
         )
         for other in tied:
             self._require_same(name, other, first, f"{first.file.path} has")
@@ -180,9 +183,8 @@ class _Assembly:
         stated = any(spec.shape is not None for spec in specs.values())
         return Tensor(name, first.dtype, first.shape, placements, shape_is_stated=stated)
 
-    def _in_stage(
-        self, name: str, stage: _Ranks, groups: tuple[_Alike, ...], spec: LayoutSpec
-    ) -> _Found:
+    def _in_stage(self, name: str, stage: _Ranks, spec: LayoutSpec) -> _Found:
+        groups = stage.holding(name)
         rank, file = next(iter(groups[0].files.items()))
         shard = groups[0].tensors[name].shape
         try:

@@ -71,7 +71,7 @@ def is_strategy_alone(path: Location) -> bool:
 
 def open_run(path: Location, reading: Reading, *, in_part: bool = False) -> Checkpoint:
     """`in_part` lets a machine see only some ranks' files. The caller checks that they do."""
-    checkpoint = inspect_run(path, reading, in_part=in_part)
+    checkpoint = inspect_run(path, reading, in_part=in_part, sample=not in_part)
     if in_part:
         _require_step(checkpoint, reading)
     require_usable(checkpoint, reading, in_part=in_part)
@@ -97,11 +97,16 @@ def require_usable(checkpoint: Checkpoint, reading: Reading, *, in_part: bool) -
         )
 
 
-def inspect_run(path: Location, reading: Reading, *, in_part: bool = False) -> Checkpoint:
-    """Raises only where there is nothing to look at. The result's `problems` has the rest."""
+def inspect_run(
+    path: Location, reading: Reading, *, in_part: bool = False, sample: bool = False
+) -> Checkpoint:
+    """Raises only where there is nothing to look at. The result's `problems` has the rest.
+
+    It reads only headers, unless `sample` asks to compare each file with the folder's record.
+    """
     if path.is_dir() and not in_part and (unfinished := unfinished_problem(path)):
         raise unfinished.error()
-    return inspected(require_form(path).open(path, reading), reading, in_part=in_part)
+    return inspected(require_form(path).open(path, reading), reading, sample=sample)
 
 
 def no_tensors(path: Location) -> Problem:
@@ -121,7 +126,7 @@ def require_form(path: Location) -> Form:
     )
 
 
-def inspected(checkpoint: Checkpoint, reading: Reading, *, in_part: bool = False) -> Checkpoint:
+def inspected(checkpoint: Checkpoint, reading: Reading, *, sample: bool = True) -> Checkpoint:
     """What a form has opened, with the checks and facts that are the same for every form."""
     checkpoint = with_coverage(checkpoint, optimizer=reading.optimizer)
     is_explained = any(
@@ -134,7 +139,7 @@ def inspected(checkpoint: Checkpoint, reading: Reading, *, in_part: bool = False
     if checkpoint.step is None:
         epoch, step = (whole_number(checkpoint, name) for name in ("epoch_num", "step_num"))
         checkpoint = replace(checkpoint, step=None if step is None else Step(epoch or 0, step))
-    return _with_recorded_extras(with_record(checkpoint, verify=reading.verify and not in_part))
+    return _with_recorded_extras(with_record(checkpoint, verify=reading.verify and sample))
 
 
 def _with_recorded_extras(checkpoint: Checkpoint) -> Checkpoint:

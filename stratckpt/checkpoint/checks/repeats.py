@@ -1,7 +1,7 @@
 """Shards must differ. Equal ones show that a tensor was cut less often than its layout says."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from stratckpt.checkpoint.assembly import WRONG_STRATEGY
@@ -13,6 +13,8 @@ from stratckpt.core import names
 from stratckpt.findings import Fault, Problem
 from stratckpt.text import counted
 from stratckpt.weights import crc
+
+_GLANCED_TENSORS = 32
 
 
 def repeated_shards(
@@ -38,7 +40,8 @@ def repeated_shards(
             total = crc.crc32(read_window(reader, tensor, copy, place), total)
         return total
 
-    verdicts = workers.run(has_twin, filter(_is_unproven, tensors))
+    unproven = filter(_is_unproven, tensors)
+    verdicts = workers.run(has_twin, _a_few_of_each_placement(unproven) if glance else unproven)
     cleared = {tensor.placements[0].layout for tensor, twinned in verdicts if not twinned}
     suspects = [tensor for tensor, twinned in verdicts if twinned]
     with workers.reader() as reader:
@@ -50,6 +53,15 @@ def repeated_shards(
             if len(counts) == 1 or (min(counts.values()) > 1 and layout not in cleared):
                 return _repeated(tensor, stored, len(counts), len(suspects))
     return None
+
+
+def _a_few_of_each_placement(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Tensors that are stored alike were cut alike, so a few of them speak for the rest."""
+    seen: Counter[Placement] = Counter()
+    for tensor in tensors:
+        seen[tensor.placements[0]] += 1
+        if seen[tensor.placements[0]] <= _GLANCED_TENSORS:
+            yield tensor
 
 
 def _is_unproven(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from stratckpt.forms.checkpoint2 import files
 from stratckpt.forms.checkpoint2.common import read_common, with_common
 from stratckpt.forms.checkpoint2.files import ADAPTER_MANIFEST, COMMON, LATEST, METADATA
 from stratckpt.forms.saves import StepChoice, as_prefix
-from stratckpt.storage.listing import files_in, folders_in
+from stratckpt.storage.listing import folders_in
 from stratckpt.storage.location import Location
 from stratckpt.text import some
 from stratckpt.weights.files import SUFFIXES
@@ -97,8 +97,8 @@ def _require_one_device(folder: Location) -> None:
 
 
 def _side_files(folder: Location) -> list[Location]:
-    others = (path for path in files_in(folder) if path.suffix not in SUFFIXES)
-    found = [path for path in others if path.name not in (METADATA, COMMON)]
+    others = (path for path in folder.files() if path.suffix not in SUFFIXES)
+    found = sorted(p for p in others if p.name not in (METADATA, COMMON) and p.name[0] != ".")
     manifest = folder.absolute().parent / ADAPTER_MANIFEST
     if folder / ADAPTER_MANIFEST not in found and manifest.is_file():
         found.append(manifest)

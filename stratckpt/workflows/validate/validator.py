@@ -139,7 +139,7 @@ class Validator:
                 yield from self._each_file(form, path)
                 return
         try:
-            checkpoint = inspect_run(path, self.reading)
+            checkpoint = inspect_run(path, self.reading, sample=True)
         except ProblemError as error:
             yield from map(finding_for, error.problems)
             yield from self._each_file(form, path) if form else ()
