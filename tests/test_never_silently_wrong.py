@@ -159,7 +159,9 @@ def test_only_a_full_comparison_sees_every_byte(tmp_path, out):
     stops(run, out, "--replicas", "full", to=run, saying="rank 0 and rank 1")
 
 
-@pytest.mark.parametrize("name", ["bn.moving_mean", "accu_grads.w", "random_op"])
+@pytest.mark.parametrize(
+    "name", ["bn.moving_mean", "accu_grads.w", "random_op", "mlp.tokens_per_expert"]
+)
 def test_state_that_is_per_rank_by_nature_only_warns(name, tmp_path, out):
     stage = {"w": COLUMNS_2, name: Cut((2,), (-1, -1))}
     run = naive.save_run(tmp_path / "run", {"w": counting(4, 4), name: counting(4, 4)}, stage)

@@ -75,7 +75,7 @@ def assemble(
     *,
     whole: bool = False,
 ) -> Checkpoint:
-    """Never raises for a misfit: the result's `problems` has them all."""
+    """Files that do not fit the strategy are listed in the result's `problems`, not raised."""
     devices = strategy.devices if strategy else max(files) + 1
     empty = Checkpoint(
         path,

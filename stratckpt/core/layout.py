@@ -77,7 +77,7 @@ class Layout:
 
     @property
     def placement(self) -> str:
-        """At length, for where two layouts have the same cuts on different ranks."""
+        """A longer spelling, which tells apart layouts with equal cuts on different ranks."""
         return f"{self} by map {self.spelled_map} of mesh {list(self.mesh.sizes)}"
 
     @property
@@ -188,7 +188,7 @@ class Layout:
         return Layout(Mesh(tuple(reversed(sizes))), tuple(maps)).squeezed()
 
     def with_optimizer_shards_split_off(self, kept: int) -> "Layout":
-        """The same shards, with dim 0's axes after the first `kept` as the optimizer's, if so."""
+        """Turn dim 0's axes after the first `kept` into optimizer shards, unless shards move."""
         if not self.ndim:
             return self
         first, *others = self.tensor_map

@@ -9,7 +9,7 @@ from stratckpt.errors import StratckptError
 
 
 class LayoutError(StratckptError):
-    """Numbers that describe no sharding, or none of this shape."""
+    """A layout that is not valid, or that does not fit a tensor's shape."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ _PER_RANK = re.compile(
     r"(^|\.)(moving_mean|moving_variance|running_mean|running_var|num_batches_tracked)$"
     r"|(^|[._])(random_op|random_state|rng_state|seed|generator_(state|step|offset))([._0-9]*)$"
     r"|(^|\.)(default|tensor_parallel|expert_parallel|data_parallel)_generator$"
+    r"|(^|\.)(global_)?tokens_per_expert$"
 )
 _NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
@@ -59,7 +60,7 @@ def is_accumulator(name: str) -> bool:
 
 
 def is_per_rank(name: str) -> bool:
-    """Whether replicas differ by nature: accumulators, BatchNorm statistics and random state."""
+    """Whether replicas differ by nature: accumulators, running statistics and random state."""
     return is_accumulator(name) or _PER_RANK.search(name) is not None
 
 

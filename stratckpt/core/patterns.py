@@ -1,4 +1,4 @@
-"""Many names as few: `layers.{8..15}.*` for every tensor of eight layers."""
+"""Folding names into patterns: `layers.{8..15}.*` for every tensor of eight layers."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -59,7 +59,7 @@ def _prefixes(text: str) -> Iterator[str]:
 
 
 def _braced(tails: set[str]) -> set[str]:
-    """Those that differ in one of their last few words, as one."""
+    """Join names that differ in only one of their last few words."""
     split = [tuple(tail.split(".")) for tail in tails]
     for back in (1, 2, 3):
         choices: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = defaultdict(list)

@@ -40,7 +40,7 @@ class Contents:
 
     @cached_property
     def routes(self) -> dict[Entry, int]:
-        """One of each set of entries that come from the same files alike, with the set's bytes."""
+        """Entries grouped by the source files that they read: one of each group, and its bytes."""
         firsts: dict[object, Entry] = {}
         nbytes: Counter[Entry] = Counter()
         for entry in self.entries:
@@ -120,7 +120,7 @@ class Plan:
 
 
 def route_of(entry: Entry) -> object:
-    """What decides which source shards a target shard overlaps. With equal cuts, no shape does."""
+    """A key that is equal for entries whose target shards overlap the same source shards."""
     tensor, layout = entry
     if not tensor.placements:  # A view, or a counter that no file stores.
         return tensor
@@ -129,7 +129,7 @@ def route_of(entry: Entry) -> object:
 
 
 def file_order(entry: Entry) -> tuple[int, str]:
-    """It does not depend on the source's order, so that all machines write alike."""
+    """A sort key that ignores the source's order, so that all machines write equal files."""
     return -entry.tensor.dtype.size, entry.tensor.name
 
 

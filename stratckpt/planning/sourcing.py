@@ -87,7 +87,7 @@ class Sourcing:
 
 
 def source_ranks(source: Strategy, target: Strategy, rank: int) -> list[int]:
-    """The same question for two strategies alone, of a run that has all its replicas."""
+    """The source ranks that a target rank reads, for a run that has all its replicas."""
     stage, local_rank = target.stage_of(rank), rank % target.stage_devices
     wanted = LayoutLookup(target, source.parameters.keys() | target.parameters.keys())
     choices = set()

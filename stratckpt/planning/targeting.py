@@ -121,7 +121,7 @@ class Targeting:
             warn(f"the source lacks optimizer state that the target lists: {some(state)}")
 
     def _require_reason_for(self, unlisted: list[Tensor], target: Strategy) -> None:
-        """The target may cut a tensor that it does not list, or have lost the stage that does."""
+        """Raise for parameters that the target omits, as its last stage may be missing."""
         trained = set(self.source.owners.values())
         patterns = set(map(names.pattern_of, target.parameters))
 

@@ -1,4 +1,4 @@
-"""Writing a strategy or group file in either encoding, with a word on what that cannot carry."""
+"""Writing a strategy or group file in either encoding, and warning of what is lost."""
 
 from collections import Counter
 from typing import Literal

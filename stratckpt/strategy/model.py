@@ -50,7 +50,7 @@ class Strategy:
 
     @classmethod
     def of(cls, path: Location, files: Iterable[StrategyFile]) -> "Strategy":
-        """Where files disagree about a stage the first stands, and `conflicts` says so."""
+        """Where files disagree about a stage, the first is used and `conflicts` has the rest."""
         files = tuple(files)
         stages: dict[int, Stage] = {}
         conflicts = []
@@ -64,7 +64,7 @@ class Strategy:
 
     @cached_property
     def stage_devices(self) -> int:
-        """Ranks per stage: what most layouts say, as all do in a valid strategy."""
+        """Ranks per stage, by the most common mesh size. A valid strategy has only one."""
         counts = Counter(spec.devices for _, _, spec in self.entries())
         return counts.most_common(1)[0][0] if counts else 1
 
@@ -162,7 +162,7 @@ class Strategy:
             )
 
     def require_sound(self) -> "Strategy":
-        """Raise unless the files agree and every layout is one. Stages may be missing."""
+        """Raise unless the files agree and every layout is valid. Stages may be missing."""
         for problem in self.conflicts:
             raise problem.error()
         hint = f"`stratckpt validate {self.path}` lists every fault"
@@ -242,7 +242,7 @@ def _stages_of(file: StrategyFile) -> Iterable[Stage]:
 
 
 def _reconcile(known: Stage, other: Stage) -> list[Problem]:
-    """How two accounts of one stage disagree. Shapes that only `other` has are added to `known`."""
+    """Compare two files of one stage. If they agree, `known` gains the shapes of `other`."""
     differing = [
         name
         for name in known.parameters.keys() | other.parameters.keys()

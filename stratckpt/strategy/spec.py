@@ -81,12 +81,12 @@ class LayoutSpec:
 
     @property
     def layout(self) -> Layout:
-        """Raises LayoutError if the numbers describe none."""
+        """Raises LayoutError if the entry is not a valid layout."""
         rows = self.split_shape if self.is_manual else ()
         return _layout(self.dev_matrix, self.tensor_map, self.shard_size, rows)
 
     def axis_size(self, axis: int) -> int:
-        """1 for an entry that names no axis of the mesh."""
+        """The size of a mesh axis, or 1 for -1 and any other number that is no axis."""
         return self.dev_matrix[-1 - axis] if 0 <= axis < len(self.dev_matrix) else 1
 
     def flattened(self) -> "LayoutSpec":

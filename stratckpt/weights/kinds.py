@@ -86,7 +86,7 @@ def kind_of(head: bytes, path: Location) -> Kind:
 
 
 def _foreign(what: str, hint: str, path: Location) -> FormatError:
-    """Under a suffix that leaves no doubt it is a bad file, and else one of the wrong kind."""
+    """A .safetensors or .json file is reported as damaged, and any other as of the wrong kind."""
     error = FormatError if path.suffix in (".safetensors", ".json") else WrongKindError
     return error(f"this is {what}, not a strategy, group or weight file", where=path, hint=hint)
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import zipfile
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -161,7 +162,7 @@ def test_step_takes_a_stored_global_step_where_no_name_has_it(resumed, tmp_path)
 
 def test_saves_are_listed_with_what_is_wrong_with_each(resumed):
     def listed(run):
-        return [tuple(save) for save in list_saves(locate(run), Reading())]
+        return [astuple(save) for save in list_saves(locate(run), Reading())]
 
     assert listed(resumed) == [
         ("1_3", 1, 6, True, ""),

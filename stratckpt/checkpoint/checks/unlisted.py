@@ -21,7 +21,7 @@ class UnlistedSlices:
     checkpoint: Checkpoint
 
     def problem(self, reader: Reader, tensor: Tensor) -> Problem | None:
-        """For a tensor whose copies are equal. That proves it whole, unless it is constant."""
+        """For a tensor with equal copies. They prove that it is whole, unless it is constant."""
         if not (sibling := self.cut_sibling(tensor)):
             return None
         copies = tensor.placements[0].copies[0]
