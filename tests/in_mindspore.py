@@ -5,6 +5,8 @@ python in_mindspore.py RESULT.pickle FUNCTION ARGUMENT...
 
 import importlib.metadata
 import importlib.util
+import json
+import math
 import pickle
 import sys
 import types
@@ -81,6 +83,24 @@ def unify(source, strategy, output, suffix):
         return "lm_head.weight" if name == "head.weight" else True
 
     ms.unified_safetensors(source, strategy, output, True, suffix, 1, choose)
+
+
+def listed_layouts(entries):
+    """For each [mesh, tensor map, shard size], the layout that Checkpoint 2.0 would list."""
+    from mindspore.parallel.strategy import _NetStrategyInfo
+
+    lister, listed = _NetStrategyInfo.__new__(_NetStrategyInfo), []
+    for mesh, tensor_map, size in json.loads(entries):
+        entry = types.SimpleNamespace(
+            dev_matrix=mesh,
+            tensor_map=tensor_map,
+            opt_weight_shard_size=size,
+            rank_list=list(range(math.prod(mesh))),
+            tensor_type=None,
+            tensor_shape=None,
+        )
+        listed.append(lister._layout_process(entry)[0].to_dict())
+    return listed
 
 
 def adapter_manifest(folder):
