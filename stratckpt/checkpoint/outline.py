@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
+from stratckpt.core.names import parameter_of
 from stratckpt.strategy.model import Stage, Strategy
 from stratckpt.strategy.spec import LayoutSpec, saved_layout
 
@@ -28,23 +29,34 @@ class Outline:
 
         def with_shape(name: str, spec: LayoutSpec) -> LayoutSpec:
             tensor = tensors.get(name) or tensors.get(checkpoint.parameter_of(name))
-            if tensor is None:
-                return spec
-            try:
-                return replace(spec.fitted(tensor.shape), tensor_shape=tensor.shape)
-            except LayoutError:
-                return spec
+            return _shaped(spec, tensor.shape) if tensor else spec
 
         if checkpoint.strategy:
             strategy = checkpoint.strategy.with_specs(with_shape)
         else:
             whole = {
-                name: LayoutSpec.of(Layout.replicated(len(t.shape), checkpoint.devices), t.shape)
+                name: _whole(t.shape, checkpoint.devices)
                 for name, t in tensors.items()
                 if not t.is_scalar
             }
             strategy = Strategy(checkpoint.path, {0: Stage(0, whole, path=checkpoint.path)})
         return cls(strategy, checkpoint, {name: t.dtype.size for name, t in tensors.items()})
+
+    @property
+    def has_layouts(self) -> bool:
+        """False for whole tensors, whose `strategy` is made up."""
+        return self.checkpoint is None or self.checkpoint.strategy is not None
+
+    @cached_property
+    def owners(self) -> dict[str, str]:
+        """For each listed tensor of optimizer state, its parameter."""
+        listed = self.strategy.parameters
+        return {name: owner for name in listed if (owner := parameter_of(name, listed))}
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        """The model's own, without optimizer state."""
+        return [name for name in self.strategy.parameters if name not in self.owners]
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -70,3 +82,16 @@ class Outline:
                 size = size * max(rows) * len(rows) // sum(rows)
             total += size // layout.shards
         return total
+
+
+@lru_cache(maxsize=1024)
+def _shaped(spec: LayoutSpec, shape: Shape) -> LayoutSpec:
+    try:
+        return replace(spec.fitted(shape), tensor_shape=shape)
+    except LayoutError:
+        return spec
+
+
+@lru_cache(maxsize=1024)
+def _whole(shape: Shape, devices: int) -> LayoutSpec:
+    return LayoutSpec.of(Layout.replicated(len(shape), devices), shape)

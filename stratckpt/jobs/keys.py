@@ -213,6 +213,11 @@ def read_batch(config: Config, degrees: Parallelism) -> Batch:
     return Batch(degrees.dp, micro_size, count, config.count(_BATCH_COPIES))
 
 
+def read_batch_size(config: Config, degrees: Parallelism) -> int:
+    is_stated = degrees.trainer == "pynative"
+    return config.count(GLOBAL_BATCH) if is_stated else read_batch(config, degrees).size
+
+
 def batch_keys(batch: Batch, new: Parallelism) -> Iterator[tuple[str, Any, bool]]:
     """As `degree_keys`."""
     yield KEYS[new.trainer]["micro_size"], batch.micro_size, batch.micro_size == 1

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.errors import StratckptError
 from stratckpt.models import Trainer
 from stratckpt.results import Setting
@@ -53,6 +54,11 @@ class Parallelism:
         return self.stage_devices * self.pp
 
     @property
+    def mesh(self) -> "Parallelism":
+        """Only what decides the cuts within a stage of the graph trainer."""
+        return Parallelism(dp=self.replicas, mp=self.mp, ep=self.ep)
+
+    @property
     def fsdp_groups(self) -> int:
         """How many copies of the weights a stage of the pynative trainer has."""
         if self.opt_shard == "full":
@@ -95,8 +101,18 @@ class Parallelism:
         return asdict(self) | {"chunks": list(map(list, self.chunks))}
 
     @classmethod
-    def from_json(cls, recorded: Mapping[str, Any]) -> "Parallelism":
-        return cls(**{**recorded, "chunks": tuple(map(tuple, recorded["chunks"]))})
+    def from_json(cls, recorded: Mapping[str, Any]) -> "Parallelism | None":
+        """None for a record that this release cannot read."""
+        try:
+            found = cls(**{**recorded, "chunks": tuple(map(tuple, recorded["chunks"]))})
+        except (KeyError, TypeError):
+            return None
+        counts: list[Any] = [found.dp, found.cp, found.mp, found.ep, found.pp, found.interleave]
+        counts += [found.dense_shards or 1, found.opt_threshold_kib or 1]
+        counts += [] if found.opt_shard in ("full", "off") else [found.opt_shard]
+        counts += [count or 1 for row in found.chunks for count in row]
+        is_sound = all(type(count) is int and 0 < count <= MAX_DEVICES for count in counts)
+        return found if is_sound and found.trainer in get_args(Trainer) else None
 
 
 def even_chunks(layers: int, pp: int, interleave: int) -> Chunks:

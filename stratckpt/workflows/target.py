@@ -1,23 +1,62 @@
 """What a reshard is for: the new job's form and layouts, and how to launch it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+from stratckpt.checkpoint.counters import COUNTERS, whole_number, with_counters
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
-from stratckpt.errors import StratckptError
-from stratckpt.jobs.derivation.derive import Deriver
+from stratckpt.errors import StratckptError, warn
+from stratckpt.forms.opening import form_named
+from stratckpt.jobs import keys, progress
+from stratckpt.jobs.constraints import uneven_heads
+from stratckpt.jobs.derivation.derive import Derived, Deriver
+from stratckpt.jobs.derivation.inventory import Inventory
+from stratckpt.jobs.evidence import RECORD_TOPIC, STACKED_EXPERTS, Evidence, evidence_of
+from stratckpt.jobs.job import Job, is_job
+from stratckpt.jobs.launch import JOB_FILE, Handover
+from stratckpt.jobs.parallelism import Parallelism
+from stratckpt.models import Model
+from stratckpt.operators.cluster import CLUSTER_SIZES, is_cluster_size
 from stratckpt.options import Degrees, Reading, StrPath
 from stratckpt.results import Derivation, FormName
-from stratckpt.storage.location import locate
+from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Strategy
-from stratckpt.workflows.sources import read_outline
+from stratckpt.workflows.sources import read_job, read_outline
+
+
+@dataclass(frozen=True)
+class Placed:
+    strategy: Strategy
+    parallelism: Parallelism
+    derivation: Derivation | None = None
+    is_certain: bool = True
+    """False where the layouts fit several parallelisms."""
+
+
+@dataclass(frozen=True)
+class Advice:
+    """How to launch the new job."""
+
+    resumes: bool = False
+    job: bytes | None = None
+    keys: tuple[str, ...] = ()
+    """Lines of YAML, where there is no job."""
+
+    @property
+    def documents(self) -> dict[str, bytes]:
+        return {} if self.job is None else {JOB_FILE: self.job}
 
 
 @dataclass(frozen=True)
 class Target:
-    to: StrPath | Degrees | None
-    form: FormName
+    source: Checkpoint
+    """As it was opened."""
+    to: Job | Location | Degrees | None
+    asked_form: FormName | None
+    saved_job: Job | None
+    devices: int | None
 
     @classmethod
     def of(
@@ -26,25 +65,181 @@ class Target:
         to: StrPath | Degrees | None,
         form: FormName | None,
         reading: Reading,
+        devices: int | None = None,
     ) -> "Target":
-        return cls(to, form or source.format)
+        return cls(source, read_target(to, devices), form, read_job(reading.config), devices)
 
-    def place(self, source: Checkpoint) -> tuple[Strategy, Derivation | None]:
-        """The layouts for the tensors of `source`, as they are after any views."""
+    @property
+    def job(self) -> Job | None:
+        """The YAML that the new job's is made from."""
+        return self.to if isinstance(self.to, Job) else self.saved_job
+
+    @cached_property
+    def saved_model(self) -> Model | None:
+        return self.saved_job and self.saved_job.model_among(self.source.names)
+
+    @cached_property
+    def wanted_model(self) -> Model | None:
+        return self.job and self.job.model_among(self.source.names)
+
+    @cached_property
+    def form(self) -> FormName:
+        if self.asked_form:
+            return self.asked_form
+        for job in (self.job, self.saved_job):
+            if job and job.form:
+                return job.form
+        if self._evidence.parallelism.trainer == "pynative":
+            return "checkpoint2"
+        if self.source.kind == form_named("checkpoint2").kind:
+            if self.job:
+                return "checkpoint2"
+            warn("writing rank folders from Checkpoint 2.0; --as checkpoint2 keeps its form")
+        return self.source.format
+
+    def place(self, viewed: Checkpoint) -> Placed:
+        """The layouts for the tensors of the source, as they are after any views."""
         if self.to is None:
-            return source.strategy or Strategy(source.path, {}), None
-        if not isinstance(self.to, Degrees):
-            return load_strategy(locate(self.to)).require_whole(), None
-        outline = Outline.of(source)
-        if source.unseen.keys() - outline.shapes.keys():
+            evidence = self._evidence
+            if viewed.strategy or evidence.parallelism.devices == 1 or not self._is_sharded:
+                strategy = viewed.strategy or Strategy(viewed.path, {})
+                return Placed(strategy, evidence.parallelism, is_certain=not evidence.rivals)
+        if isinstance(self.to, Location):
+            strategy = load_strategy(self.to).require_whole()
+            evidence = evidence_of(Outline(strategy))
+            _note_device_count(evidence.parallelism)
+            return Placed(strategy, evidence.parallelism, is_certain=not evidence.rivals)
+        if self.to is None and not self.saved_job:
+            return Placed(Strategy(viewed.path, {}), Parallelism(trainer=self._saved.trainer))
+        outline = Outline.of(viewed)
+        if viewed.unseen.keys() - outline.shapes.keys():
             raise StratckptError(
                 "this machine cannot see every tensor's shape, so it might derive another target",
-                where=source.path,
+                where=viewed.path,
                 hint="derive it once, with `stratckpt reshard STRATEGY -o FILE …`, and give "
                 "--to FILE",
             )
-        return deriver_for(outline, self.to).derive(self.to)
+        evidence = self._evidence
+        if viewed.names != self.source.names and not self.saved_job:
+            evidence = replace(evidence, model=Model.from_names(viewed.names))
+        derived = derive(outline, evidence, self.to or Degrees(), self.devices)
+        return Placed(derived.strategy, derived.parallelism, derived.derivation)
+
+    def fitted(self, run: Checkpoint, placed: Placed) -> Checkpoint:
+        """With the counters that the new job needs, and its parallelism for the record."""
+        new = placed.parallelism
+        has_counters = bool(run.tensors.keys() & COUNTERS.keys())
+        lacks_batch = has_counters and progress.BATCH_SIZE not in run.tensors
+        if lacks_batch and self.form == "checkpoint2" and (size := self._stated_batch_size):
+            run = with_counters(run, {progress.BATCH_SIZE: size})
+        run = progress.counted_for(run, self._saved.trainer, new.trainer, self.job)
+        if placed.strategy.names_axes and (model := Model.from_names(run.names)):
+            unlisted = run.tensors.keys() - placed.strategy.parameters.keys()
+            buffers = [name for name in unlisted if (w := model.weight(name)) and not w.is_trained]
+            whole = {name: replace(run.tensors[name], has_layout=False) for name in buffers}
+            run = replace(run, tensors={**run.tensors, **whole})
+        recorded = {topic: x for topic, x in run.recorded.items() if topic != RECORD_TOPIC}
+        if placed.is_certain and self.form != "huggingface":
+            recorded[RECORD_TOPIC] = new.as_json()
+        return replace(run, recorded=recorded)
+
+    def advice(self, run: Checkpoint, placed: Placed, output: Location | None) -> Advice:
+        new, form = placed.parallelism, self.form
+        if form == "huggingface":
+            return Advice()
+        if new.trainer == "pynative" and form != "checkpoint2":
+            if isinstance(self.to, Job):
+                raise StratckptError(
+                    "the pynative trainer loads only Checkpoint 2.0",
+                    where=self.to.path,
+                    hint="leave out --as",
+                )
+            warn("the pynative trainer cannot load this form; --to JOB translates for the other")
+            return Advice()
+        batch_size = whole_number(run, progress.BATCH_SIZE) or self._stated_batch_size
+        handover = Handover(
+            old=self._saved,
+            new=new,
+            form=form,
+            resumes=progress.can_resume(run),
+            has_experts=any(map(STACKED_EXPERTS.search, run.names)),
+            batch_size=batch_size,
+            samples=progress.samples_seen(run, new.trainer, batch_size),
+        )
+        folder = form_named(form).load_path(output or Location())
+        if self.job and self.job.trainer == new.trainer:
+            if folder.store.is_remote:
+                warn(f"MindFormers loads from a disk: copy the output, and change its {JOB_FILE}")
+            text = handover.job_text(self.job, str(folder.resolve()))
+            return Advice(handover.resumes, text.encode())
+        model = Model.from_names(run.names)
+        lines = handover.key_lines(
+            str(folder),
+            with_degrees=self._is_sharded or self.to is not None,
+            is_mcore=model is not None and not model.family.is_legacy,
+        )
+        return Advice(handover.resumes, keys=tuple(lines))
+
+    @property
+    def _is_sharded(self) -> bool:
+        return form_named(self.form).is_sharded
+
+    @property
+    def _saved(self) -> Parallelism:
+        return self._evidence.parallelism
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        return evidence_of(Outline.of(self.source), self.saved_job)
+
+    @property
+    def _stated_batch_size(self) -> int | None:
+        return self.saved_job and keys.read_batch_size(self.saved_job.config, self._saved)
 
 
-def deriver_for(source: Outline, degrees: Degrees) -> Deriver:
-    return Deriver(source, read_outline(locate(degrees.like)).strategy if degrees.like else None)
+def read_target(
+    to: StrPath | Degrees | None, devices: int | None
+) -> Job | Location | Degrees | None:
+    if to is None:
+        return None if devices is None else Degrees()
+    if isinstance(to, Degrees):
+        return to
+    return Job.read(path) if is_job(path := locate(to)) else path
+
+
+def derive(source: Outline, evidence: Evidence, to: Job | Degrees, devices: int | None) -> Derived:
+    deriver = deriver_for(source, evidence, to)
+    inventory = deriver.inventory
+    if isinstance(to, Degrees):
+        derived = deriver.by_degrees(to, devices)
+    else:
+        if not to.trains:
+            raise StratckptError("this job does not train, so it has other layouts", where=to.path)
+        for misfit in inventory.misfits():
+            raise StratckptError(f"this job is for another model: {misfit}", where=to.path)
+        new = to.parallelism(devices, inventory.layers.count)
+        if new.devices < to.stated.devices:
+            warn(f"{to.path}: its degrees are switched off, so the target is {new.setting}")
+        derived = deriver.by_parallelism(new)
+    for obstacle in uneven_heads(derived.parallelism, inventory.counts):
+        warn(f"{obstacle.message}, so MindFormers will refuse the job")
+    _note_device_count(derived.parallelism)
+    return derived
+
+
+def deriver_for(source: Outline, evidence: Evidence, to: Job | Degrees) -> Deriver:
+    strategy = source.strategy.require_whole()
+    if not strategy.parameters:
+        raise StratckptError("it has no parameter layouts to start from", where=strategy.path)
+    if isinstance(to, Job):
+        model = to.model_among(strategy.parameters) or Model.from_names(strategy.parameters)
+        return Deriver(Inventory(source, [strategy], model, to, lists_all=True), evidence)
+    like = read_outline(locate(to.like)) if to.like else None
+    strategies = [strategy, like.strategy.require_whole()] if like else [strategy]
+    inventory = Inventory(source, strategies, evidence.model, evidence.job, to.opt_exclude)
+    return Deriver(inventory, evidence, like and evidence_of(like).parallelism)
+
+
+def _note_device_count(new: Parallelism) -> None:
+    if new.trainer == "graph" and not is_cluster_size(new.devices):
+        warn(f"MindSpore 2.10 runs on {CLUSTER_SIZES} devices, not {new.devices}")

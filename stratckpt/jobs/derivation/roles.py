@@ -1,134 +1,60 @@
-"""What each mesh axis does in a strategy, and so what becomes of it under other degrees."""
+"""The layout that each trainer gives a weight whose role is known."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache
-from math import prod
-
-from stratckpt.core.layout import Layout
-from stratckpt.core.mesh import Mesh
-from stratckpt.errors import StratckptError
-from stratckpt.jobs.derivation.setting import Split
-from stratckpt.operators import Refused, possible_input_layouts
-from stratckpt.strategy.files import PIPELINE_LINKS, TABLE_LOOKUPS, Cuts, Operator
+from stratckpt.core.box import Shape
+from stratckpt.core.layout import UNCUT, Layout
+from stratckpt.jobs.evidence import STACKED_EXPERTS
+from stratckpt.jobs.parallelism import Parallelism
+from stratckpt.models import Weight
+from stratckpt.strategy.spec import LayoutSpec
 
 
-class UnknownRoleError(StratckptError):
-    """A cut that is neither data nor model parallelism, so that nothing says how it scales."""
+def graph_layout(
+    weight: Weight, ndim: int, shape: Shape | None, new: Parallelism, *, vocab_emb_dp: bool
+) -> Layout:
+    """Before the optimizer's cut. The last axis of either mesh is the one that cuts."""
+    dim = weight.mp_dim
+    mesh: tuple[int, ...] = (new.dp, new.cp, new.mp)
+    if weight.is_routed or weight.on_expert_mesh:
+        mesh, dim = (new.stage_devices // new.ep, new.ep), 0 if weight.is_routed else None
+    elif weight.cut_unless_vocab_emb_dp and vocab_emb_dp:
+        dim = None
+    elif weight.cut_by_cp_too:
+        mesh = (new.dp, new.cp * new.mp)
+    if weight.is_vocabulary and shape and shape[0] % mesh[-1]:
+        dim = None
+    return Layout.of(mesh, [0 if d == dim else UNCUT for d in range(ndim)]).squeezed()
 
 
-@lru_cache(maxsize=4096)
-def rescale_layout(layout: Layout, old: Split, new: Split) -> Layout:
-    """The layout in which every axis has the same role. It has no optimizer shards."""
-    layout = layout.without_optimizer_shards().squeezed()
-    mesh = layout.mesh
-    cutting = sorted(axis for axes in layout.tensor_map for axis in axes)
-    if old == new:
-        return layout
-    if not cutting:
-        return replace(layout, mesh=Mesh((new.dp, new.mp))).squeezed()
-    sizes = {axis: mesh.size(axis) for axis in mesh.axes}
-    if old.dp == 1 and len(sizes) == 1:  # Data parallelism will come in on the left.
-        sizes = {1: new.dp, 0: new.mp}
-    elif len(sizes) == 1:
-        sizes = {0: new.devices}
-    else:
-        model = _model_axis(layout, cutting, old)
-        others = [axis for axis in mesh.axes if axis != model]
-        spare = [axis for axis in others if axis not in cutting]
-        sizes[model] = new.mp
-        if len(others) == 1 and old.dp > 1:
-            sizes[others[0]] = new.dp
-        elif new.dp != old.dp:  # Experts keep their degree, and their replicas take up the rest.
-            fixed = prod(sizes[axis] for axis in others if axis not in spare[:1])
-            if not spare or new.dp % fixed:
-                raise _unknown(layout, old)
-            sizes[spare[0]] = new.dp // fixed
-    if layout.row_blocks and prod(sizes[a] for a in layout.tensor_map[0]) != len(layout.row_blocks):
-        raise UnknownRoleError(
-            f"its manual split {list(layout.row_blocks)} is the model's own choice for this degree"
-        )
-    rescaled = Mesh(tuple(sizes[axis] for axis in sorted(sizes, reverse=True)))
-    return replace(layout, mesh=rescaled).squeezed()
+def pynative_spec(weight: Weight, shape: Shape, new: Parallelism) -> LayoutSpec | None:
+    """None for a buffer that the trainer does not distribute."""
+    if not weight.is_trained and new.mp == 1:
+        return None
+    axes = {"dp_replicate": new.fsdp_groups, "fsdp": new.fsdp, "tp": new.mp}
+    first, dim, second, second_dims = "tp", weight.mp_dim, "fsdp", [0]
+    if weight.is_routed and new.ep > 1:
+        axes = {"dp_replicate": new.fsdp_groups, "efsdp": new.fsdp * new.mp // new.ep, "ep": new.ep}
+        first, dim, second, second_dims = "ep", 0, "efsdp", [0, 1]
+    elif not weight.is_routed and (shards := new.dense_shards) and shards != new.fsdp:
+        second = f"fsdp_shard_{shards}"
+        axes = {f"fsdp_rep_{shards}": new.replicas // shards, second: shards, "tp": new.mp}
+    axes = {name: n for name, n in axes.items() if n > 1 or name not in ("dp_replicate", "tp")}
+    number = {name: place for place, name in enumerate(reversed(axes))}
+
+    cuts: list[list[int]] = [[] for _ in shape]
+    lengths = list(shape)
+    if dim is not None and first in axes:
+        cuts[dim].append(number[first])
+        lengths[dim] //= axes[first]
+    fitting = [d for d in second_dims[: len(shape)] if lengths[d] % axes[second] == 0]
+    if fitting and weight.is_trained:
+        cuts[fitting[0]].append(number[second])
+    tensor_map = tuple(tuple(cut) or (UNCUT,) for cut in cuts)
+    return LayoutSpec(tuple(axes.values()), tensor_map, tensor_shape=shape, axis_names=tuple(axes))
 
 
-def follows_dp(layout: Layout, old: Split) -> bool:
-    """Whether data-parallel ranks hold different slices, as in a nested map."""
-    return prod(layout.mesh_cuts) not in (1, old.mp)
-
-
-def _model_axis(layout: Layout, cutting: Sequence[int], old: Split) -> int:
-    """When dp equals mp, the one that cuts the weight; when both do, the faster."""
-    mesh = layout.mesh
-    for axis in (*cutting, *reversed(mesh.axes)):
-        if mesh.size(axis) == old.mp:
-            return axis
-    raise _unknown(layout, old)
-
-
-def _unknown(layout: Layout, old: Split) -> UnknownRoleError:
-    return UnknownRoleError(
-        f"mesh {list(layout.mesh.sizes)} with map {layout.spelled_map} is not a matter of "
-        f"dp {old.dp} and mp {old.mp} alone"
-    )
-
-
-def weight_input(operator: Operator, layout: Layout | None) -> int:
-    """Which input is the parameter that the operator is named for."""
-    if operator.primitive in TABLE_LOOKUPS or len(operator.cuts) < 2:
-        return 0
-    fits = [layout is not None and cuts == layout.mesh_cuts for cuts in operator.cuts]
-    return 0 if fits[0] and not fits[1] else 1
-
-
-def rescale_operator(operator: Operator, layout: Layout | None, old: Split, new: Split) -> Cuts:
-    """`layout` is that of the operator's parameter."""
-    if old == new:
-        return operator.cuts
-    weight = weight_input(operator, layout)
-    is_link = operator.primitive in PIPELINE_LINKS
-    activation = 1 - weight if len(operator.cuts) > 1 else None
-
-    def rescaled(parts: int, is_batch: bool) -> int:
-        if is_batch and parts == old.dp:
-            return new.dp
-        for before, after in (
-            (1, 1),
-            (old.mp, new.mp),
-            (old.dp, new.dp),
-            (old.devices, new.devices),
-        ):
-            if parts == before:
-                return after
-        return parts
-
-    return tuple(
-        tuple(
-            rescaled(parts, dim == 0 and (parts > 1 if is_link else number == activation))
-            for dim, parts in enumerate(cuts)
-        )
-        for number, cuts in enumerate(operator.cuts)
-    )
-
-
-def infer_again(operator: Operator, weight: int, by_roles: Layout) -> Layout:
-    """The layout that the compiler gives the weight of a rescaled operator.
-
-    A strategy omits attributes such as transposes, so `by_roles` picks among their outcomes. It
-    stands where the core does not know the operator, or the outcomes leave the matter open.
-    """
-    return _infer_again(operator.primitive, operator.cuts, weight, by_roles)
-
-
-@lru_cache(maxsize=4096)
-def _infer_again(primitive: str, cuts: Cuts, weight: int, by_roles: Layout) -> Layout:
-    try:
-        outcomes = possible_input_layouts(primitive, cuts, by_roles.mesh.devices) if cuts else None
-    except Refused as refusal:
-        raise UnknownRoleError(
-            f"the compiler would refuse {primitive} {cuts}: {refusal.message}"
-        ) from None
-    fitting = [o[weight].squeezed() for o in outcomes or () if o[weight].cuts == by_roles.cuts]
-    if by_roles.row_blocks or not fitting or any(map(by_roles.places_like, fitting)):
-        return by_roles
-    return fitting[0] if all(map(fitting[0].places_like, fitting)) else by_roles
+def role_shown(name: str, spec: LayoutSpec) -> Weight:
+    """The role that the named axes of a pynative layout show, for a weight of no known family."""
+    cutting = [[spec.axis_names[-1 - a] for a in axes if a != UNCUT] for axes in spec.tensor_map]
+    mp_dim = next((dim for dim, axes in enumerate(cutting) if "tp" in axes), None)
+    is_routed = "ep" in spec.axis_names or (spec.ndim == 3 and bool(STACKED_EXPERTS.search(name)))
+    return Weight(name, {}, mp_dim=mp_dim, is_routed=is_routed)

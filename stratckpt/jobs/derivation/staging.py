@@ -1,110 +1,101 @@
 """Dealing a model's parameters out to pipeline stages."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
 
 from stratckpt.core import names
 from stratckpt.core.patterns import fold
 from stratckpt.errors import StratckptError
+from stratckpt.jobs.layers import INPUT_SIDE, OUTPUT_SIDE, Layers
+from stratckpt.jobs.parallelism import Parallelism
+from stratckpt.models import Weight
 from stratckpt.strategy.files import PIPELINE_LINKS, TABLE_LOOKUPS
 from stratckpt.strategy.model import Strategy
-from stratckpt.text import counted, some
+from stratckpt.text import some
 
-_INPUT_SIDE = re.compile(r"embed|(^|\.)(wte|wpe|stem)\.")
-_OUTPUT_SIDE = re.compile(r"top_query|head|output_layer")  # PanGu embeds its top query last.
-_FIRST, _LAST = 0, -1
+Stages = dict[str, tuple[int, ...]]
+"""Each parameter's stages. A tied one has two."""
+_FIRST, _LAST, _LAST_LAYER = "first", "last", "last layer"
 
 
 @dataclass(frozen=True)
 class Staging:
-    """The model's own parameters, not their optimizer state, and the strategies that place them."""
-
-    parameters: Sequence[str]
+    roles: Mapping[str, Weight | None]
+    """The model's own parameters, not their optimizer state."""
+    layers: Layers
+    old: Parallelism
     strategies: Sequence[Strategy]
     """The source first."""
 
-    @cached_property
-    def layers(self) -> dict[str, int]:
-        """Each parameter of the largest stack of numbered layers, with its layer's position."""
-        split = {name: parts for name in self.parameters if (parts := names.split_layer(name))}
-        stacks = Counter(head for head, _, _ in split.values())
-        main = max(stacks, key=stacks.__getitem__, default=None)
-        numbers = sorted({number for head, number, _ in split.values() if head == main})
-        position = {number: place for place, number in enumerate(numbers)}
-        return {name: position[number] for name, (head, number, _) in split.items() if head == main}
-
-    @property
-    def layer_count(self) -> int:
-        return max(self.layers.values(), default=-1) + 1
-
-    def unchanged(self) -> dict[str, tuple[int, ...]]:
-        listed = self.strategies[0].parameters
-        return {name: tuple(listed.get(name) or [0]) for name in self.parameters}
-
-    def layers_per_stage(self, stages: dict[str, tuple[int, ...]], count: int) -> tuple[int, ...]:
-        held = Counter(
-            stage for _, stage in {(n, stages[name][0]) for name, n in self.layers.items()}
+    def deal(self, new: Parallelism, notes: list[str]) -> Stages:
+        if new.pp == 1:
+            return dict.fromkeys(self.roles, (0,))
+        of_layer = new.layer_stages
+        is_kept = (new.pp, of_layer, new.folds_back) == (
+            self.old.pp,
+            self.old.layer_stages,
+            self.old.folds_back,
         )
-        return tuple(held[stage] for stage in range(count)) if held else ()
-
-    def deal(
-        self, count: int, layout: Sequence[int], notes: list[str]
-    ) -> dict[str, tuple[int, ...]]:
-        """Each parameter's stages. `layout` is the layers per stage, or empty for an even split."""
-        if count == 1 and not layout:
-            return dict.fromkeys(self.parameters, (0,))
-        ends = list(accumulate(layout or self._even(count)))
-        if ends[-1] != self.layer_count or min(layout, default=0) < 0:
-            layers = counted(self.layer_count, "layer")
-            raise StratckptError(f"--stage-layers adds up to {ends[-1]}; the model has {layers}")
-        stages: dict[str, tuple[int, ...]] = {
-            name: (next(stage for stage, end in enumerate(ends) if layer < end),)
-            for name, layer in self.layers.items()
+        is_graph = new.trainer == "graph"
+        ends = {
+            _FIRST: 0,
+            _LAST: new.output_stage,
+            _LAST_LAYER: of_layer[-1] if is_graph and of_layer else new.output_stage,
         }
-        by_name: dict[tuple[int, ...], list[str]] = defaultdict(list)
-        for name in self.parameters:
-            if name not in stages:
-                sides = self._shown_sides(name)
-                if sides is None:
-                    by_name[sides := self._sides_by_name(name)].append(name)
-                stages[name] = tuple(sorted({side % count for side in sides}))
-        for sides, placed in by_name.items():
-            side = " and the ".join("last" if side == _LAST else "first" for side in sides)
-            patterns = some(fold(placed, self.parameters))
-            notes.append(f"{patterns}: in the {side} stage, going by name and use")
-        if empty := set(range(count)).difference(*stages.values()):
+        # The pynative trainer's last stage embeds again, for its MTP layers.
+        embeds_twice = not is_graph and any(name.startswith("mtp.") for name in self.roles)
+        listed = self.strategies[0].parameters
+        stages: Stages = {}
+        guessed: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for name, role in self.roles.items():
+            places: tuple[str, ...] | None
+            if is_kept and name in listed and new.trainer == self.old.trainer:
+                stages[name] = tuple(listed[name])
+                continue
+            if (layer := self.layers.positions.get(name)) is not None:
+                stages[name] = (of_layer[layer],)
+                continue
+            if role and role.stage != "layer":
+                is_shared = embeds_twice or (len(listed.get(name, ())) > 1 and self._is_graph)
+                places = (_FIRST, _LAST) if role.stage == _FIRST and is_shared else (role.stage,)
+            elif (places := self._shown_places(name)) is None:
+                guessed[places := self._places_by_name(name)].append(name)
+            stages[name] = tuple(sorted({ends[place] for place in places}))
+        for places, placed in guessed.items():
+            patterns = some(fold(placed, list(self.roles)))
+            notes.append(f"{patterns}: in the {' and the '.join(places)} stage, going by name and use")
+        if empty := set(range(new.pp)).difference(*stages.values()):
             raise StratckptError(f"stage {min(empty)} would hold no parameters")
         return stages
 
-    def _even(self, count: int) -> list[int]:
-        if count > self.layer_count:
-            raise StratckptError(
-                f"{counted(self.layer_count, 'numbered layer')} cannot fill {count} stages",
-                hint="pick a smaller --pp, or leave the ends without layers by --stage-layers",
-            )
-        held = Counter(layer * count // self.layer_count for layer in range(self.layer_count))
-        return [held[stage] for stage in range(count)]
+    @property
+    def _is_graph(self) -> bool:
+        return self.old.trainer == "graph"
 
-    def _shown_sides(self, name: str) -> tuple[int, ...] | None:
+    def _shown_places(self, name: str) -> tuple[str, ...] | None:
         """The ends of the pipeline that some strategy puts a parameter at."""
         for strategy in self.strategies:
             if len(strategy.stages) > 1 and (stages := strategy.parameters.get(name)):
                 last = max(strategy.stages)
+                if strategy is self.strategies[0] and self.old.interleave > 1:
+                    is_at_an_end = INPUT_SIDE.search(name) or OUTPUT_SIDE.search(name)
+                    if not is_at_an_end and list(stages) == list(self.old.layer_stages[-1:]):
+                        return (_LAST_LAYER,)
+                    if self.old.folds_back:  # Both ends are on stage 0.
+                        return None
                 if not stages.keys() <= {0, last}:
                     raise _unplaceable(name)
                 return tuple(_LAST if stage else _FIRST for stage in stages)
         return None
 
-    def _sides_by_name(self, name: str) -> tuple[int, ...]:
+    def _places_by_name(self, name: str) -> tuple[str, ...]:
         users = self._users[name]
         looked_up = not users.isdisjoint(TABLE_LOOKUPS)
-        if _OUTPUT_SIDE.search(name) and not (looked_up and "MatMul" in users):
+        if OUTPUT_SIDE.search(name) and not (looked_up and "MatMul" in users):
             return (_LAST,)
-        if looked_up or _INPUT_SIDE.search(name):
+        if looked_up or INPUT_SIDE.search(name):
             return (_FIRST, _LAST) if looked_up and "MatMul" in users else (_FIRST,)
         if names.split_layer(name):
             raise _unplaceable(name)

@@ -1,0 +1,137 @@
+"""How to launch the job that an output is for: its job.yaml, or else the keys to set."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from stratckpt.errors import warn
+from stratckpt.jobs import keys
+from stratckpt.jobs.batch import Batch
+from stratckpt.jobs.job import Job
+from stratckpt.jobs.parallelism import Parallelism
+from stratckpt.jobs.yaml_text import block_lines
+from stratckpt.results import FormName
+
+JOB_FILE = "job.yaml"
+_DATA_COLUMNS = 4
+"""Megatron data has that many, unless it makes an attention mask."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Handover:
+    """What passes from the job that saved a run to the one that loads the output."""
+
+    old: Parallelism
+    new: Parallelism
+    form: FormName
+    resumes: bool
+    has_experts: bool
+    batch_size: int | None
+    """The saved job's global batch."""
+    samples: int | None
+    """How many it had trained on."""
+
+    def job_text(self, job: Job, load_path: str) -> str:
+        """The job's own text, with every key that the new launch needs."""
+        config, new = job.config, self.new
+
+        def unless_implied(entries: Iterable[tuple[str, Any, bool]]) -> keys.Keys:
+            return {k: v for k, v, is_default in entries if not is_default or config.get(k)}
+
+        changes = unless_implied(keys.degree_keys(new, has_experts=self.has_experts))
+        changes |= unless_implied(keys.batch_keys(batch, new)) if (batch := self._batch(job)) else {}
+        changes |= keys.loading_keys(self.form, new.trainer, load_path, config, resumes=self.resumes)
+        if new.trainer == "graph":
+            changes |= keys.mode_keys(new, config) | self._parallel_switch()
+        if job.model_folder:
+            changes[keys.MODEL_FOLDER] = str(job.model_folder.resolve())
+        if keys.CHECKPOINT in changes:
+            warn(
+                f"{JOB_FILE} has its checkpoint: block switched off, since with it MindFormers "
+                "loads only Checkpoint 2.0. Check the settings for saving"
+            )
+        if self.resumes and new.dp != self.old.dp and config.get(f"{keys.DATA_LOADER}.streaming"):
+            warn("streaming data keeps its position for each rank, which cannot follow a new dp")
+        return config.edited(changes)
+
+    def key_lines(self, load_path: str, *, with_degrees: bool, is_mcore: bool) -> list[str]:
+        """YAML for any job of this model, with remarks on what only its own file can show."""
+        old, new = self.old, self.new
+        values = keys.loading_keys(self.form, new.trainer, load_path, None, resumes=self.resumes)
+        remarks = {keys.CHECKPOINT: "a checkpoint: block would override these keys"}
+        if with_degrees:
+            before = keys.degree_keys(old, has_experts=self.has_experts)
+            was_set = {key for key, _, is_default in before if not is_default}
+            # Layouts do not show cp, so the old job may have had any.
+            always = {keys.KEYS[new.trainer].get(name) for name in ("dp", "mp", "pp", "cp")}
+            for key, value, is_default in keys.degree_keys(new, has_experts=self.has_experts):
+                if not is_default or key in was_set or key in always:
+                    values[key] = value
+        if with_degrees and new.trainer == "graph":
+            values |= self._parallel_switch()
+            if is_mcore and (new.dp != old.dp or new.cp != old.cp):
+                values[keys.DATASET_STRATEGY] = [[new.dp, 1]] * _DATA_COLUMNS
+                remarks[keys.DATASET_STRATEGY] = "a row for each column"
+        is_rebatched = with_degrees and (new.dp, new.pp) != (old.dp, old.pp)
+        if is_rebatched and self.resumes and self.batch_size:
+            batch = self._nearest(Batch(old.dp), self.batch_size)
+            values |= {key: value for key, value, _ in keys.batch_keys(batch, new)}
+            remarks[keys.KEYS[new.trainer]["micro_size"]] = f"for a global batch of {batch.size}"
+        elif is_rebatched and new.trainer == "graph" and new.pp > 1:
+            values[keys.MICRO_BATCHES] = new.pp
+            remarks[keys.MICRO_BATCHES] = "or more, to keep the global batch"
+        return _commented(values, remarks)
+
+    def _parallel_switch(self) -> keys.Keys:
+        """Rank folders of safetensors need it even on one device."""
+        is_needed = self.new.devices > 1 or self.form == "safetensors"
+        return {keys.USE_PARALLEL: True} if is_needed else {}
+
+    def _batch(self, job: Job) -> Batch | None:
+        """None where the job's keys can stay."""
+        new = self.new
+        written = job.degrees(new.devices) if job.trainer == "graph" else new
+        stated = keys.read_batch(job.config, written)
+        own_size = keys.read_batch_size(job.config, written)
+        size = (self.resumes and self.batch_size) or own_size
+        is_same_pipeline = (written.dp, written.pp) == (new.dp, new.pp)
+        if is_same_pipeline and stated.size == own_size == size:
+            return None
+        batch = self._nearest(stated, size)
+        if is_same_pipeline and batch.size == size != own_size:
+            warn(f"{JOB_FILE} keeps the saved global batch of {size}; {job.path} has {own_size}")
+        return batch
+
+    def _nearest(self, stated: Batch, size: int) -> Batch:
+        new = self.new
+        batch = stated.nearest(size, new)
+        if batch.size != size:
+            # The graph trainer skips whole steps, and the pynative one micro-batches.
+            unit = batch.size if new.trainer == "graph" else batch.dp * batch.micro_size
+            position = ""
+            if self.resumes and self.samples is not None:
+                position = (
+                    f". The data resumes at sample {self.samples // unit * unit}, after "
+                    f"{self.samples} were trained on; the schedule's lengths are not rescaled"
+                )
+            stages = f" and pp {new.pp}" * (new.pp > 1 and new.trainer == "graph")
+            warn(
+                f"dp {new.dp}{stages} cannot keep the global batch of {size}, so it becomes "
+                f"{batch.size}{position}"
+            )
+        return batch
+
+
+def _commented(values: keys.Keys, remarks: dict[str, str]) -> list[str]:
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        section = nested
+        for step in sections:
+            section = section.setdefault(step, {})
+        section[name] = value
+    starts = {f"{key.rpartition('.')[2]}: ": f"  # {text}" for key, text in remarks.items()}
+    return [
+        line + next((text for start, text in starts.items() if line.strip().startswith(start)), "")
+        for line in block_lines(nested)
+    ]
