@@ -26,7 +26,6 @@ from stratckpt.results import (
 )
 from stratckpt.storage.location import Location, locate
 from stratckpt.workflows import command
-from stratckpt.workflows.sources import read_outline
 
 if TYPE_CHECKING:
     from stratckpt.workflows.slicing import Run
@@ -92,22 +91,21 @@ def reshard(
 def derive(
     source: StrPath,
     output: StrPath,
-    degrees: Degrees,
+    degrees: Degrees | StrPath,
     *,
     form: Literal["json", "protobuf"] | None = None,
     pretty: bool = False,
     force: bool = False,
     reading: Reading = _DEFAULTS,
+    devices: int | None = None,
 ) -> Written:
-    """Write the strategy that the job of `source`, a strategy or a run, has under `degrees`."""
+    """Write the strategy that `source`, a strategy or a run, has under `degrees` or a YAML's."""
+    from stratckpt.workflows.deriving import derive_strategy
     from stratckpt.workflows.merge import save_strategy
-    from stratckpt.workflows.target import deriver_for
 
-    strategy, derivation = deriver_for(read_outline(locate(source), reading), degrees).derive(
-        degrees
-    )
-    written = save_strategy(strategy, locate(output), form, pretty=pretty, force=force)
-    return replace(written, derivation=derivation)
+    derived = derive_strategy(locate(source), reading, degrees, devices)
+    written = save_strategy(derived.strategy, locate(output), form, pretty=pretty, force=force)
+    return replace(written, derivation=derived.derivation)
 
 
 @command
@@ -119,10 +117,14 @@ def list_degrees(
     reading: Reading = _DEFAULTS,
 ) -> list[Candidate]:
     """Every setting for this many devices: those that fit come first, the leanest leading."""
-    from stratckpt.workflows.target import deriver_for
+    from stratckpt.jobs.derivation.search import candidates
+    from stratckpt.workflows.deriving import Described, deriver_for
 
-    deriver = deriver_for(read_outline(locate(source), reading), degrees)
-    found = deriver.candidates(devices, degrees)
+    described = Described.read(locate(source), reading)
+    described.note_doubt()
+    found = candidates(
+        deriver_for(described.outline, described.evidence, degrees), devices, degrees
+    )
     return sorted(found, key=lambda one: (one.obstacle is not None, one.bytes_per_rank or 0))
 
 
@@ -200,9 +202,10 @@ def describe(
     devices: int | None = None,
 ) -> Summary:
     """What `show` prints. With a glob or a rank, only the tensors meant, with their shards."""
+    from stratckpt.workflows.deriving import Described
     from stratckpt.workflows.show import summarise
 
-    return summarise(read_outline(locate(source), reading), locate(source), param, rank)
+    return summarise(Described.read(locate(source), reading, devices), locate(source), param, rank)
 
 
 @command
@@ -269,10 +272,9 @@ def diff(
     devices: int | None = None,
 ) -> StrategyDiff:
     """How two jobs' strategies differ in meaning, and whether `a`'s weights can serve `b`."""
-    from stratckpt.workflows.diff.strategies import compare_strategies
+    from stratckpt.workflows.diff.jobs import compare_jobs
 
-    before, after = read_outline(locate(a), reading_a), read_outline(locate(b), reading_b)
-    return compare_strategies(before, after, param)
+    return compare_jobs((locate(a), reading_a), (locate(b), reading_b), param, devices)
 
 
 @command

@@ -66,6 +66,15 @@ class Degrees:
         for name, count in counts.items():
             if count is not None and (not isinstance(count, int) or count < 1):
                 raise StratckptError(f"{name} is {count!r}; expected a number of at least 1")
+        threshold = self.opt_threshold_kib
+        if threshold is not None and (not isinstance(threshold, int) or threshold < 0):
+            raise StratckptError(f"opt_threshold_kib is {threshold!r}; expected 0 or more")
+        if self.offset is not None and not _is_offset(self.offset, depth=2):
+            raise StratckptError(
+                f"--offset is {self.offset!r:.60}; expected a list as in [1,-1] or [[0,1],[0,-1]]"
+            )
+        if self.offset is not None and self.stage_layers:
+            raise StratckptError("give --offset or --stage-layers, not both")
         _require_lists(opt_exclude=self.opt_exclude, stage_layers=self.stage_layers)
 
 
@@ -89,6 +98,13 @@ class Edits:
 
     def __bool__(self) -> bool:
         return any((self.include, self.exclude, self.rename, self.dtype, self.vocab))
+
+
+def _is_offset(value: object, depth: int) -> bool:
+    if not isinstance(value, list | tuple) or not value or not depth:
+        return type(value) is int
+    is_alike = len({type(item) is int for item in value}) == 1
+    return is_alike and all(_is_offset(item, depth - 1) for item in value)
 
 
 def _require_lists(**values: object) -> None:

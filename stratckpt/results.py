@@ -9,6 +9,7 @@ from stratckpt.findings import Finding, Severity
 Place = Path | str
 """A local path, or a URL."""
 FormName = Literal["ckpt", "safetensors", "unified", "checkpoint2", "huggingface"]
+Verdict = Literal["loads", "reshard", "incompatible"]
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,15 @@ class Resharded:
     dry_run: bool
     setting: Setting
     derivation: Derivation | None = None
-    """For a target that was derived from degrees."""
+    """For a target that was derived from degrees or from a YAML."""
+    resumes: bool = False
+    """Whether it has the optimizer state and the step that a resume needs."""
+    job: Place | None = None
+    """The YAML to launch, where one was given."""
+    keys: tuple[str, ...] = ()
+    """Otherwise, the lines of YAML to set in the job."""
+    launch_devices: int = 1
+    """How many devices that job is for. An output of whole tensors has `devices` 1."""
 
     @property
     def bytes(self) -> int:
@@ -162,6 +171,17 @@ class OperatorStrategy:
 
 
 @dataclass(frozen=True)
+class WholeTensor:
+    """One that has no layout, such as a counter."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    value: float | str | None
+    """Of a string, or of a tensor with one element."""
+
+
+@dataclass(frozen=True)
 class Summary:
     source: Place
     kind: str
@@ -176,6 +196,10 @@ class Summary:
     operators: tuple[OperatorStrategy, ...]
     without_layout: tuple[str, ...]
     """A run's counters, strings and other tensors that are whole on every rank."""
+    global_step: int | None = None
+    """As the run stores it. `step` comes from file names, and counts anew after a restart."""
+    whole_tensors: tuple[WholeTensor, ...] = ()
+    """Those without a layout that a glob asked for."""
 
 
 @dataclass(frozen=True)
@@ -185,7 +209,11 @@ class Change:
     subject: Literal["job", "parameter", "operator"]
     name: str
     kind: str
-    """added, removed, moved, cut, optimizer, manual, shape or layout; or devices or stages."""
+    """added, removed, moved, cut, optimizer, manual, shape or layout.
+
+    For the job: devices, stages, ep, cp, interleave, trainer, form or model; and, where the layouts
+    are unknown, mp, optimizer or offset.
+    """
     stage: int | None
     """In the second strategy, or in the first for what was removed."""
     before: str | None
@@ -197,10 +225,12 @@ class StrategyDiff:
     changes: tuple[Change, ...]
     folded: tuple[Change, ...]
     """The same, with patterns for names, and without what only follows from a parameter's."""
-    verdict: Literal["loads", "reshard", "incompatible"]
+    verdict: Verdict
     """What it takes for the first job's weights to serve the second."""
     reason: str
     reshard_bytes: int | None
+    values_unread: bool = False
+    """Whether both sides have weights, whose values `diff_values` would compare."""
 
     @property
     def equal(self) -> bool:

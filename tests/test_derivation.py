@@ -58,6 +58,12 @@ def test_llamas_strategies_derive_from_each_other(source, target, tmp_path):
     assert_derives(LLAMA[source], LLAMA[target], target, tmp_path, *options)
 
 
+@pytest.mark.parametrize("target", ["dp2_mp4", "dp4_mp2_opt", "dp2_mp2_pp2_opt"])
+def test_llama_needs_no_example_of_its_cuts(target, tmp_path):
+    cli("reshard", LLAMA["dp8_mp1_opt"], *degrees_of(target), "-o", tmp_path / "derived.json")
+    assert layouts(tmp_path / "derived.json", tmp_path) == layouts(LLAMA[target], tmp_path)
+
+
 @needs_shared
 @pytest.mark.parametrize(("source", "target"), [(4, 8), (8, 4)])
 def test_the_gpt2_pair_derives(source, target, tmp_path):
@@ -103,7 +109,6 @@ def test_a_parameter_at_both_ends_stays_at_both(tmp_path):
 
 def test_what_the_source_cannot_tell_is_never_guessed(tmp_path):
     output = "-o", tmp_path / "t.json"
-    fails("reshard", LLAMA["dp8_mp1_opt"], "--mp", 4, *output, saying="--like")
     fails("reshard", RUNS["single"] / "full.ckpt", "--mp", 4, *output, saying="--like")
     shapeless = RUNS["dp2_mp4"] / "strategy"
     fails("reshard", shapeless, "--opt-shard", "full", *output, saying="size is unknown")

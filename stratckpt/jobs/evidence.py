@@ -21,7 +21,9 @@ from stratckpt.strategy.model import Strategy
 from stratckpt.strategy.spec import ALL_REPLICAS
 
 RECORD_TOPIC = "parallelism"
-STACKED_EXPERTS = re.compile(r"(^|\.)(routed_)?experts\.(?![0-9])|\.mlp\.ffn\.|\.feed_forward\.ffn\.")
+STACKED_EXPERTS = re.compile(
+    r"(^|\.)(routed_)?experts\.(?![0-9])|\.mlp\.ffn\.|\.feed_forward\.ffn\."
+)
 """The name of a weight that holds all routed experts of a layer."""
 
 
@@ -52,7 +54,7 @@ def evidence_of(outline: Outline, job: Job | None = None) -> Evidence:
     if job:
         devices = strategy.devices if job.trainer == "pynative" else None
         if not outline.has_layouts:  # Whole tensors do not show how many devices there were.
-            devices = devices and job.stated.devices * job.stated.ep
+            devices = devices and job.fewest_devices
         elif job.stated.devices == strategy.devices:
             devices = strategy.devices
         stated = job.parallelism(devices, layers.count)
@@ -121,7 +123,9 @@ def _by_axis_names(strategy: Strategy, staged: Parallelism) -> Parallelism:
 
 def _by_roles(layouts: Mapping[str, Layout], model: Model, staged: Parallelism) -> Evidence | None:
     """mp is read from weights cut on dim 1, which the optimizer never cuts."""
-    roles = {(weight, x) for name, x in layouts.items() if (weight := model.weight(name)) and x.ndim}
+    roles = {
+        (weight, x) for name, x in layouts.items() if (weight := model.weight(name)) and x.ndim
+    }
     dense = {layout for weight, layout in roles if weight.mp_dim == 1 and layout.ndim == 2}
     mps = {layout.mesh_cuts[1] for layout in dense}
     eps = {layout.mesh_cuts[0] for weight, layout in roles if weight.is_routed}
@@ -136,7 +140,7 @@ def _by_roles(layouts: Mapping[str, Layout], model: Model, staged: Parallelism) 
 
 
 def _by_cuts(layouts: Mapping[str, Layout], staged: Parallelism) -> list[Parallelism]:
-    """Every reading: mp is the size of an axis that cuts weights, and ep of one that cuts experts."""
+    """Every reading: an axis that cuts weights is mp's, and one that cuts experts is ep's."""
     kinds = Counter((bool(STACKED_EXPERTS.search(n)), layout) for n, layout in layouts.items())
     sizes: dict[bool, Counter[int]] = {False: Counter(), True: Counter()}
     for (is_experts, layout), count in kinds.items():

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import gcd
 from typing import Any
 
 from stratckpt.core.limits import MAX_DEVICES
@@ -50,6 +51,16 @@ class Job:
     @property
     def trains(self) -> bool:
         return self.config.get(keys.RUN_MODE) not in ("predict", "eval")
+
+    @property
+    def is_recent(self) -> bool:
+        return keys.is_recent(self.config, self.trainer)
+
+    @property
+    def fewest_devices(self) -> int:
+        """For a pynative job, which does not state its dp."""
+        stated = self.stated
+        return stated.devices * (stated.ep // gcd(stated.ep, stated.stage_devices))
 
     def key(self, name: str) -> str:
         return keys.KEYS[self.trainer][name]

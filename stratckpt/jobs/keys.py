@@ -82,6 +82,7 @@ MODEL_FOLDER = "pretrained_model_dir"
 LEGACY_EXPERTS = "moe_config.expert_num"
 VOCAB_EMB_DP = "parallel_config.vocab_emb_dp"
 OPTIMIZER_TYPE = "optimizer.type"
+FUSED_OPTIMIZER = ("optimizer.use_fused", "optimizer.enable_fused_opt")
 RUN_MODE = "run_mode"
 CHECKPOINT = "checkpoint"
 SINK_MODE, SINK_SIZE = "runner_config.sink_mode", "runner_config.sink_size"
@@ -237,6 +238,16 @@ def read_form(config: Config, trainer: Trainer) -> FormName | None:
     if named not in (None, "ckpt", "safetensors"):
         raise config.bad_value("load_ckpt_format", "ckpt or safetensors")
     return named
+
+
+def is_recent(config: Config, trainer: Trainer) -> bool:
+    """Whether the job has keys that MindFormers 1.6 lacks."""
+    options = config.section(KEYS[trainer]["model"])
+    return (
+        read_form(config, trainer) == "checkpoint2"
+        or "use_legacy_format" in config.values
+        or "use_interleaved_weight_layout_mlp" in options
+    )
 
 
 def loading_keys(

@@ -39,8 +39,12 @@ class Handover:
             return {k: v for k, v, is_default in entries if not is_default or config.get(k)}
 
         changes = unless_implied(keys.degree_keys(new, has_experts=self.has_experts))
-        changes |= unless_implied(keys.batch_keys(batch, new)) if (batch := self._batch(job)) else {}
-        changes |= keys.loading_keys(self.form, new.trainer, load_path, config, resumes=self.resumes)
+        changes |= (
+            unless_implied(keys.batch_keys(batch, new)) if (batch := self._batch(job)) else {}
+        )
+        changes |= keys.loading_keys(
+            self.form, new.trainer, load_path, config, resumes=self.resumes
+        )
         if new.trainer == "graph":
             changes |= keys.mode_keys(new, config) | self._parallel_switch()
         if job.model_folder:

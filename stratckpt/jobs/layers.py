@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 from stratckpt.core import names
 from stratckpt.jobs.parallelism import Chunks
@@ -47,7 +48,7 @@ class Layers:
             turn = peak + (stages.count(stages[peak]) + 1) // 2
             return tuple(_counts(part, pp) for part in (stages[:turn], stages[turn:])), True
         starts = [0, *(n for n in range(1, len(stages)) if stages[n] < stages[n - 1]), len(stages)]
-        rounds = (stages[a:b] for a, b in zip(starts, starts[1:], strict=False))
+        rounds = (stages[a:b] for a, b in pairwise(starts))
         return tuple(_counts(part, pp) for part in rounds), False
 
 

@@ -38,10 +38,13 @@ def counted_for(run: Checkpoint, saved: Trainer, wanted: Trainer, job: Job | Non
     extras = {name: n for name, n in run.extras.items() if name not in (_SAMPLES, GLOBAL_STEP)}
     counters = {GLOBAL_STEP: counter_tensor(GLOBAL_STEP, step)}
     if wanted == "pynative":
-        content = step.to_bytes(8, "little")
-        wide = replace(counters[GLOBAL_STEP], dtype=BY_NAME["Int64"], content=content)
+        stored = replace(
+            counters[GLOBAL_STEP], dtype=BY_NAME["Int64"], content=step.to_bytes(8, "little")
+        )
+        if job and any(map(job.config.get, keys.FUSED_OPTIMIZER)):
+            stored = counter_tensor(GLOBAL_STEP, step - 1)  # The fused AdamW counts from -1.
         extras |= {GLOBAL_STEP: step} | ({} if samples is None else {_SAMPLES: samples})
-        return replace(run, tensors={**run.tensors, GLOBAL_STEP: wide}, extras=extras)
+        return replace(run, tensors={**run.tensors, GLOBAL_STEP: stored}, extras=extras)
     if batch_size and samples != step * batch_size:
         raise StratckptError(
             f"it has trained on {samples} samples in {step} steps, but the graph trainer would "

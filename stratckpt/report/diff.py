@@ -35,10 +35,14 @@ def print_strategy_diff(diff: StrategyDiff, *, verbose: bool) -> None:
         unfold = "; --verbose lists each" * (not verbose and len(diff.folded) < len(diff.changes))
         say_lines([styled(), styled(f"changed: {' and '.join(totals)}{unfold}")] if totals else [])
     else:
-        say("no differences")
+        say(
+            "no differences in names, shapes or layouts" if diff.values_unread else "no differences"
+        )
     words_for, style = _VERDICTS[diff.verdict]
     size = "" if diff.reshard_bytes is None else f" ({byte_size(diff.reshard_bytes)} to write)"
     say((words_for, style), f"{size}: {diff.reason}")
+    if diff.values_unread:
+        say(("the values were not compared; --values does that", "dim"))
 
 
 def print_value_diff(diff: ValueDiff) -> None:

@@ -44,6 +44,12 @@ def grouped(
 
 def print_summary(summary: Summary, *, verbose: bool) -> None:
     step = f", step {summary.step}" if summary.step else ""
+    if summary.global_step is not None:
+        step += (
+            f" (global step {summary.global_step})"
+            if step
+            else f", global step {summary.global_step}"
+        )
     size = "" if summary.bytes is None else f", {byte_size(summary.bytes)} unsharded"
     say((str(summary.source), "bold"), f": {summary.kind}{step}{size}")
     if summary.parameters:
@@ -55,12 +61,18 @@ def print_summary(summary: Summary, *, verbose: bool) -> None:
         _print_groups(groups, "cut", _notation, verbose)
     elif summary.operators:
         _print_operators(summary, verbose)
+    elif summary.kind.startswith("a job"):
+        say((counted(summary.devices, "device"), "bold"), f": {summary.setting}")
+        say("its layouts are unknown, for want of its model's family or sizes")
     else:
         say("it lists no parameters and no operators")
     _print_the_rest(summary)
 
 
 def print_rank(summary: Summary, *, verbose: bool) -> None:
+    if not summary.stages:
+        print_summary(summary, verbose=verbose)
+        return
     [stage] = summary.stages
     local = (summary.rank or 0) - stage.first_rank
     size = "" if stage.bytes_per_rank is None else f", at most {byte_size(stage.bytes_per_rank)}"

@@ -10,17 +10,19 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError
 from stratckpt.forms.form import Request
 from stratckpt.forms.opening import form_named, occupants, open_run
-from stratckpt.jobs.derivation.setting import setting_of
+from stratckpt.jobs.launch import JOB_FILE
 from stratckpt.options import Degrees, Edits, Reading, StrPath
 from stratckpt.planning.plan import Plan, Task, note_strings
 from stratckpt.planning.targeting import Targeting
-from stratckpt.results import FormName, RankPlan, Resharded
+from stratckpt.results import FormName, RankPlan, Resharded, Setting
 from stratckpt.storage.location import Location
 from stratckpt.text import numbered, some
 from stratckpt.workflows.target import Target
 from stratckpt.workflows.viewing import Models, Viewed, view, view_as_huggingface
 from stratckpt.writing.folder import OutputFolder
 from stratckpt.writing.sequence import Execution, Outcome, write
+
+_WHOLE = Setting(1, 1, 1, "off")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,7 @@ def reshard(
     run: Location, output: Location | None, reading: Reading, writing: Writing, execution: Execution
 ) -> Resharded:
     """A dry run needs no output."""
-    if not (writing.to or writing.form or writing.edits or reading.names):
+    if not (writing.to or writing.form or writing.edits or reading.names or writing.devices):
         raise StratckptError(
             "there is no target", hint="give --to JOB, degrees such as --mp 2, or --as"
         )
@@ -58,14 +60,15 @@ def reshard(
     if writing.form == "huggingface":
         reading = replace(reading, optimizer=False)
     source = open_run(path, reading, in_part=writing.ranks is not None)
-    target = Target.of(source, writing.to, writing.form, reading)
+    target = Target.of(source, writing.to, writing.form, reading, writing.devices)
     form = form_named(target.form)
     if writing.remove_redundancy and target.form != "checkpoint2":
         raise StratckptError("--remove-redundancy goes with --as checkpoint2")
 
     viewed = _view(source, target, reading, writing, output)
-    strategy, derivation = target.place(viewed.checkpoint)
-    tensors = with_counters(viewed.fitted_to(strategy), writing.counters)
+    placed = target.place(viewed.checkpoint)
+    strategy = placed.strategy
+    tensors = target.fitted(with_counters(viewed.fitted_to(strategy), writing.counters), placed)
     targeting = Targeting(tensors, reading, viewed.fusion, keep_unlisted=writing.keep_unlisted)
     assignment = targeting.assign(strategy) if form.is_sharded else targeting.unsharded()
     viewed.fusion.require_fused_order()
@@ -75,15 +78,24 @@ def reshard(
         tensors, assignment, target.form, writing.remove_redundancy, writing.part_size
     )
     plan = form.plan(request)
-    plan = replace(plan, opening={**plan.opening, **viewed.documents})
-    result = write_folder(source, request, plan, output, reading, writing, execution)
-    return replace(result, derivation=derivation)
+    advice = target.advice(tensors, placed, output)
+    plan = replace(plan, opening={**plan.opening, **viewed.documents, **advice.documents})
+    setting = placed.parallelism.setting if form.is_sharded else _WHOLE
+    result = write_folder(source, request, plan, output, reading, writing, execution, setting)
+    return replace(
+        result,
+        derivation=placed.derivation,
+        resumes=advice.resumes,
+        job=(output / JOB_FILE).public if output and advice.job else None,
+        keys=advice.keys,
+        launch_devices=placed.parallelism.devices,
+    )
 
 
 def _view(
     source: Checkpoint, target: Target, reading: Reading, writing: Writing, output: Location | None
 ) -> Viewed:
-    models = Models()
+    models = Models(target.saved_model, target.wanted_model, target.has_present_defaults)
     if target.form != "huggingface":
         return view(source, reading, writing.edits, models)
     if output and writing.model and output.resolve() == writing.model.resolve():
@@ -99,6 +111,7 @@ def write_folder(
     reading: Reading,
     writing: Writing,
     execution: Execution,
+    setting: Setting = _WHOLE,
 ) -> Resharded:
     """`source` is the run as it was opened, which is what gets checked."""
     assignment = request.assignment
@@ -106,7 +119,6 @@ def write_folder(
     plan = replace(plan, unseen_stages=[n for n, names in assignment.unseen.items() if names])
     own = _own_tasks(plan, writing.ranks)
     _require_in_view(request, own)
-    setting = setting_of(assignment.strategy)
     options = {
         "form": request.form,
         "setting": asdict(setting),
@@ -142,7 +154,7 @@ def write_folder(
         source=source.path.public,
         output=output.public if output else "",
         form=request.form,
-        step=str(source.step) if source.step else None,
+        step=str(request.source.step) if request.source.step else None,
         source_devices=source.devices,
         devices=assignment.strategy.devices,
         stages=len(assignment.entries),

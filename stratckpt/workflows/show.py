@@ -2,34 +2,56 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from math import isfinite
 
+from stratckpt.checkpoint.counters import read_counter
+from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core import names
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError
-from stratckpt.jobs.derivation.setting import setting_of
-from stratckpt.results import OperatorStrategy, Shard, StageSummary, Summary, TensorLayout
+from stratckpt.jobs.parallelism import Parallelism
+from stratckpt.jobs.progress import global_step
+from stratckpt.results import (
+    OperatorStrategy,
+    Shard,
+    StageSummary,
+    Summary,
+    TensorLayout,
+    WholeTensor,
+)
 from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Stage
 from stratckpt.strategy.spec import saved_layout
+from stratckpt.workflows.deriving import Described
 
 
-def summarise(outline: Outline, path: Location, glob: str | None, rank: int | None) -> Summary:
+def summarise(source: Described, path: Location, glob: str | None, rank: int | None) -> Summary:
+    source.note_doubt()
+    outline, parallelism = source.outline, source.evidence.parallelism
     strategy, checkpoint = outline.strategy, outline.checkpoint
     own = None if rank is None else strategy.stage_of(rank)
     stages = [stage for number, stage in strategy.stages.items() if own in (None, number)]
-    if glob is not None:
-        names.require_match(glob, strategy.parameters, "--param")
     stored = [*checkpoint.tensors, *checkpoint.strings] if checkpoint else []
+    without_layout = [name for name in stored if name not in strategy.parameters]
+    if glob is not None:
+        names.require_match(glob, [*strategy.parameters, *without_layout], "--param")
+    asked = [name for name in without_layout if glob and names.matches(name, [glob])]
+    kind, size = (checkpoint.kind, checkpoint.nbytes) if checkpoint else ("strategy", None)
+    if source.is_yaml:
+        kind = f"a job for the {parallelism.trainer} trainer"
+        size = sum(outline.nbytes(*item) for item in outline.shapes.items()) or None
+    if not outline.has_layouts:  # Its job may have had any degrees, but its tensors are whole.
+        parallelism = Parallelism(dp=strategy.devices)
     return Summary(
         source=path.public,
-        kind=checkpoint.kind if checkpoint else "strategy",
+        kind=kind,
         step=str(checkpoint.step) if checkpoint and checkpoint.step else None,
-        devices=strategy.devices,
-        setting=setting_of(strategy),
-        bytes=checkpoint.nbytes if checkpoint else None,
+        devices=parallelism.devices if source.is_yaml else strategy.devices,
+        setting=parallelism.setting,
+        bytes=size,
         rank=rank,
         stages=tuple(_stage(outline, stage) for stage in stages),
         parameters=tuple(one for stage in stages for one in _layouts(outline, stage, glob, rank)),
@@ -39,8 +61,18 @@ def summarise(outline: Outline, path: Location, glob: str | None, rank: int | No
             for operator in stage.operator_items()
             if glob is None or names.matches(operator.parameter, [glob])
         ),
-        without_layout=tuple(name for name in stored if name not in strategy.parameters),
+        without_layout=tuple(without_layout),
+        global_step=global_step(checkpoint) if checkpoint else None,
+        whole_tensors=tuple(_whole(checkpoint, name) for name in asked) if checkpoint else (),
     )
+
+
+def _whole(checkpoint: Checkpoint, name: str) -> WholeTensor:
+    if not (tensor := checkpoint.tensors.get(name)):
+        return WholeTensor(name, "string", (), checkpoint.strings[name])
+    value = read_counter(checkpoint, name)
+    shown = value if value is None or isfinite(value) else str(value)
+    return WholeTensor(name, tensor.dtype.name, tensor.shape, shown)
 
 
 def _stage(outline: Outline, stage: Stage) -> StageSummary:

@@ -7,23 +7,20 @@ from stratckpt.checkpoint.counters import COUNTERS, whole_number, with_counters
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.errors import StratckptError, warn
+from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
 from stratckpt.forms.opening import form_named
 from stratckpt.jobs import keys, progress
-from stratckpt.jobs.constraints import uneven_heads
-from stratckpt.jobs.derivation.derive import Derived, Deriver
-from stratckpt.jobs.derivation.inventory import Inventory
 from stratckpt.jobs.evidence import RECORD_TOPIC, STACKED_EXPERTS, Evidence, evidence_of
-from stratckpt.jobs.job import Job, is_job
+from stratckpt.jobs.job import Job
 from stratckpt.jobs.launch import JOB_FILE, Handover
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Model
-from stratckpt.operators.cluster import CLUSTER_SIZES, is_cluster_size
 from stratckpt.options import Degrees, Reading, StrPath
 from stratckpt.results import Derivation, FormName
-from stratckpt.storage.location import Location, locate
+from stratckpt.storage.location import Location
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Strategy
-from stratckpt.workflows.sources import read_job, read_outline
+from stratckpt.workflows.deriving import derive, note_device_count, read_job, read_target
 
 
 @dataclass(frozen=True)
@@ -76,11 +73,16 @@ class Target:
 
     @cached_property
     def saved_model(self) -> Model | None:
-        return self.saved_job and self.saved_job.model_among(self.source.names)
+        return self.saved_job.model_among(self.source.names) if self.saved_job else None
 
     @cached_property
     def wanted_model(self) -> Model | None:
-        return self.job and self.job.model_among(self.source.names)
+        return self.job.model_among(self.source.names) if self.job else None
+
+    @property
+    def has_present_defaults(self) -> bool:
+        """Whether the saved job is one that only MindFormers 1.7 and later can run."""
+        return self.saved_job is not None and self.saved_job.is_recent
 
     @cached_property
     def form(self) -> FormName:
@@ -91,7 +93,7 @@ class Target:
                 return job.form
         if self._evidence.parallelism.trainer == "pynative":
             return "checkpoint2"
-        if self.source.kind == form_named("checkpoint2").kind:
+        if self.source.kind == CHECKPOINT2:
             if self.job:
                 return "checkpoint2"
             warn("writing rank folders from Checkpoint 2.0; --as checkpoint2 keeps its form")
@@ -107,7 +109,7 @@ class Target:
         if isinstance(self.to, Location):
             strategy = load_strategy(self.to).require_whole()
             evidence = evidence_of(Outline(strategy))
-            _note_device_count(evidence.parallelism)
+            note_device_count(evidence.parallelism)
             return Placed(strategy, evidence.parallelism, is_certain=not evidence.rivals)
         if self.to is None and not self.saved_job:
             return Placed(Strategy(viewed.path, {}), Parallelism(trainer=self._saved.trainer))
@@ -194,52 +196,4 @@ class Target:
 
     @property
     def _stated_batch_size(self) -> int | None:
-        return self.saved_job and keys.read_batch_size(self.saved_job.config, self._saved)
-
-
-def read_target(
-    to: StrPath | Degrees | None, devices: int | None
-) -> Job | Location | Degrees | None:
-    if to is None:
-        return None if devices is None else Degrees()
-    if isinstance(to, Degrees):
-        return to
-    return Job.read(path) if is_job(path := locate(to)) else path
-
-
-def derive(source: Outline, evidence: Evidence, to: Job | Degrees, devices: int | None) -> Derived:
-    deriver = deriver_for(source, evidence, to)
-    inventory = deriver.inventory
-    if isinstance(to, Degrees):
-        derived = deriver.by_degrees(to, devices)
-    else:
-        if not to.trains:
-            raise StratckptError("this job does not train, so it has other layouts", where=to.path)
-        for misfit in inventory.misfits():
-            raise StratckptError(f"this job is for another model: {misfit}", where=to.path)
-        new = to.parallelism(devices, inventory.layers.count)
-        if new.devices < to.stated.devices:
-            warn(f"{to.path}: its degrees are switched off, so the target is {new.setting}")
-        derived = deriver.by_parallelism(new)
-    for obstacle in uneven_heads(derived.parallelism, inventory.counts):
-        warn(f"{obstacle.message}, so MindFormers will refuse the job")
-    _note_device_count(derived.parallelism)
-    return derived
-
-
-def deriver_for(source: Outline, evidence: Evidence, to: Job | Degrees) -> Deriver:
-    strategy = source.strategy.require_whole()
-    if not strategy.parameters:
-        raise StratckptError("it has no parameter layouts to start from", where=strategy.path)
-    if isinstance(to, Job):
-        model = to.model_among(strategy.parameters) or Model.from_names(strategy.parameters)
-        return Deriver(Inventory(source, [strategy], model, to, lists_all=True), evidence)
-    like = read_outline(locate(to.like)) if to.like else None
-    strategies = [strategy, like.strategy.require_whole()] if like else [strategy]
-    inventory = Inventory(source, strategies, evidence.model, evidence.job, to.opt_exclude)
-    return Deriver(inventory, evidence, like and evidence_of(like).parallelism)
-
-
-def _note_device_count(new: Parallelism) -> None:
-    if new.trainer == "graph" and not is_cluster_size(new.devices):
-        warn(f"MindSpore 2.10 runs on {CLUSTER_SIZES} devices, not {new.devices}")
+        return keys.read_batch_size(self.saved_job.config, self._saved) if self.saved_job else None

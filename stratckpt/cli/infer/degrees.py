@@ -1,5 +1,6 @@
 """`stratckpt infer degrees`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -17,10 +18,12 @@ def degrees(
     devices: Annotated[int, option("--devices", "How many there are now.", metavar="N")],
     fixed: Degrees,
     reading: Reading,
+    ep: Annotated[int | None, option("--ep", "Only this expert degree.", metavar="N")] = None,
+    cp: Annotated[int | None, option("--cp", "This context degree.", metavar="N")] = None,
     verbose: options.Verbose = False,
     output_format: options.FormatOption = Format.TEXT,
 ) -> None:
-    """List the dp, mp and pp that fit a number of devices. Exits 1 if none does.
+    """List the degrees that fit a number of devices, the leanest first. Exits 1 if none does.
 
     `stratckpt infer degrees output --devices 24`
     """
@@ -28,6 +31,7 @@ def degrees(
     from stratckpt.report.console import print_json
     from stratckpt.report.degrees import print_candidates
 
+    fixed = replace(fixed, ep=ep, cp=cp)
     candidates = api.list_degrees(source, devices, degrees=fixed, reading=reading)
     fitting = [candidate for candidate in candidates if candidate.obstacle is None]
     if output_format is Format.JSON:

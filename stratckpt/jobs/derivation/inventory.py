@@ -79,7 +79,9 @@ class Inventory:
     def shapes(self) -> dict[str, Shape]:
         tensors = self.source.checkpoint.tensors if self.source.checkpoint else {}
         stated = {name: parameter.shape for name, parameter in self.expected.items()}
-        return stated | {name: tensor.shape for name, tensor in tensors.items()} | self.source.shapes
+        return (
+            stated | {name: tensor.shape for name, tensor in tensors.items()} | self.source.shapes
+        )
 
     @cached_property
     def layers(self) -> Layers:

@@ -1,4 +1,4 @@
-"""Which parameters the graph trainer's optimizer shards. Models exempt some, whatever their size."""
+"""Which parameters the graph trainer's optimizer shards. Models exempt some of any size."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

@@ -43,7 +43,7 @@ def rescale(
 
 
 def rescale_experts(layout: Layout, old: Parallelism, new: Parallelism) -> Layout:
-    """ep cuts dim 0 of stacked experts, and mp any other dim that is cut. Replicas take the rest."""
+    """ep cuts dim 0 of stacked experts, and mp any other dim that is cut."""
     layout = layout.without_optimizer_shards().squeezed()
     first, *others = layout.tensor_map
     within = [axis for axes in others for axis in axes]
@@ -54,7 +54,7 @@ def rescale_experts(layout: Layout, old: Parallelism, new: Parallelism) -> Layou
     if not within and len(layout.mesh.sizes) <= 2 and first in ((), (0,)):
         mesh = Mesh((new.devices // new.ep, new.ep))
         return Layout(mesh, ((0,), *others)).squeezed()
-    sizes = {axis: 1 for axis in layout.mesh.axes} | dict.fromkeys(first, new.ep)
+    sizes = dict.fromkeys(layout.mesh.axes, 1) | dict.fromkeys(first, new.ep)
     sizes |= dict.fromkeys(within, new.mp)
     if not first or new.devices % prod(sizes.values()):
         raise _unknown(layout, old)
@@ -130,7 +130,9 @@ def weight_input(operator: Operator, layout: Layout | None) -> int:
     return 0 if fits[0] and not fits[1] else 1
 
 
-def rescale_operator(operator: Operator, layout: Layout | None, old: Parallelism, new: Parallelism) -> Cuts:
+def rescale_operator(
+    operator: Operator, layout: Layout | None, old: Parallelism, new: Parallelism
+) -> Cuts:
     """`layout` is that of the operator's parameter."""
     if old == new:
         return operator.cuts

@@ -12,7 +12,7 @@ from stratckpt.results import Candidate
 
 
 def candidates(deriver: Deriver, devices: int, fixed: Degrees) -> Iterator[Candidate]:
-    """cp and the interleaving stay as they are where they can: the sequence and the layers set them."""
+    """cp and the interleaving stay as they are where they can, as memory is not what sets them."""
     if not 1 <= devices <= MAX_DEVICES:
         raise StratckptError(f"devices is {devices}; expected 1 to {MAX_DEVICES}")
     old, layers = deriver.evidence.parallelism, deriver.inventory.layers.count

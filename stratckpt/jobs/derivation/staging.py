@@ -65,7 +65,9 @@ class Staging:
             stages[name] = tuple(sorted({ends[place] for place in places}))
         for places, placed in guessed.items():
             patterns = some(fold(placed, list(self.roles)))
-            notes.append(f"{patterns}: in the {' and the '.join(places)} stage, going by name and use")
+            notes.append(
+                f"{patterns}: in the {' and the '.join(places)} stage, going by name and use"
+            )
         if empty := set(range(new.pp)).difference(*stages.values()):
             raise StratckptError(f"stage {min(empty)} would hold no parameters")
         return stages

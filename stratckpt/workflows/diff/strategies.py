@@ -1,11 +1,12 @@
 """How two strategies differ in meaning, whatever their encoding, order or spelling."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core import names
 from stratckpt.core.layout import Layout
+from stratckpt.models import Model
 from stratckpt.results import Change, StrategyDiff
 from stratckpt.strategy.files import Cuts, Operator
 from stratckpt.strategy.model import Strategy
@@ -21,14 +22,32 @@ _Difference = tuple[str, str | None, str | None]
 _RENAMED_PRIMITIVES = {"TensorAdd": "Add", "GatherV2": "Gather"}
 
 
-def compare_strategies(a: Outline, b: Outline, glob: str | None) -> StrategyDiff:
+def compare_strategies(
+    a: Outline, b: Outline, glob: str | None, of_jobs: Sequence[Change], *, with_state: bool = True
+) -> StrategyDiff:
+    """`of_jobs` is how the two jobs differ as a whole."""
     old, new = a.strategy, b.strategy
     parameters = old.parameters.keys() | new.parameters.keys()
     # Only a strategy file has operators to compare.
     operators = [_operators(side) if old.files and new.files else {} for side in (old, new)]
+
+    def matters(change: Change) -> bool:
+        """Not every kind of file lists accumulators, optimizer state and whole buffers."""
+        if change.kind not in ("added", "removed"):
+            return True
+        if names.is_accumulator(change.name):
+            return bool(old.files and new.files)
+        lacking = a if change.kind == "added" else b
+        is_stored = lacking.checkpoint is not None and change.name in lacking.checkpoint.tensors
+        is_whole = (change.before or change.after) == "whole"
+        if is_whole and lacking.strategy.names_axes and (is_stored or not lacking.checkpoint):
+            return not (role := model and model.weight(change.name)) or role.is_trained
+        return with_state or not names.is_optimizer_state(change.name, parameters)
+
+    model = Model.from_names(parameters) if old.names_axes or new.names_axes else None
     changes = [
-        *_job_changes(old, new),
-        *_changes("parameter", old.parameters, new.parameters),
+        *of_jobs,
+        *filter(matters, _changes("parameter", old.parameters, new.parameters)),
         *_changes("operator", *operators),
         *_dialect_changes(old, new),
     ]
@@ -39,15 +58,6 @@ def compare_strategies(a: Outline, b: Outline, glob: str | None) -> StrategyDiff
     changes.sort(key=lambda change: (change.subject != "job", change.stage or 0))
     among = {"parameter": parameters, "operator": operators[0].keys() | operators[1].keys()}
     return StrategyDiff(tuple(changes), tuple(fold_changes(changes, among)), *outcome)
-
-
-def _job_changes(old: Strategy, new: Strategy) -> Iterator[Change]:
-    for kind, before, after in (
-        ("devices", old.devices, new.devices),
-        ("stages", old.stage_count, new.stage_count),
-    ):
-        if before != after:
-            yield Change("job", "", kind, None, str(before), str(after))
 
 
 def _changes(

@@ -1,20 +1,17 @@
 """What it takes for one job's weights to serve another."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core import names
 from stratckpt.core.mesh import LayoutError
 from stratckpt.core.patterns import fold
-from stratckpt.results import Change
+from stratckpt.results import Change, Verdict
 from stratckpt.strategy.spec import aligned, saved_layout
 from stratckpt.text import counted, some
 
 
-def verdict(
-    a: Outline, b: Outline, changes: Sequence[Change]
-) -> tuple[Literal["loads", "reshard", "incompatible"], str, int | None]:
+def verdict(a: Outline, b: Outline, changes: Sequence[Change]) -> tuple[Verdict, str, int | None]:
     """With the reason, and the bytes that a reshard would write."""
     known = a.strategy.parameters.keys() | b.strategy.parameters.keys()
     changed = [change for change in changes if change.subject == "parameter"]
