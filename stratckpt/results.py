@@ -1,6 +1,7 @@
 """What the public functions return."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -171,17 +172,6 @@ class OperatorStrategy:
 
 
 @dataclass(frozen=True)
-class WholeTensor:
-    """One that has no layout, such as a counter."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    value: float | str | None
-    """Of a string, or of a tensor with one element."""
-
-
-@dataclass(frozen=True)
 class Summary:
     source: Place
     kind: str
@@ -198,8 +188,8 @@ class Summary:
     """A run's counters, strings and other tensors that are whole on every rank."""
     global_step: int | None = None
     """As the run stores it. `step` comes from file names, and counts anew after a restart."""
-    whole_tensors: tuple[WholeTensor, ...] = ()
-    """Those without a layout that a glob asked for."""
+    values: Mapping[str, float | str | None] = field(default_factory=dict, hash=False)
+    """Of those without a layout that a glob asked for. None for one of several elements."""
 
 
 @dataclass(frozen=True)

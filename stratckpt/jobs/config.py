@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Problem
-from stratckpt.jobs.yaml_text import JobError, YamlText, same, spelled, value_at
+from stratckpt.jobs.yaml_values import JobError, same, spelled, value_at
 from stratckpt.storage.location import Location, locate
+
+if TYPE_CHECKING:
+    from stratckpt.jobs.yaml_text import YamlText
 
 BASES = "base_config"
 _MAX_FILES = 32
@@ -19,11 +22,13 @@ _MAX_QUOTED = 60
 class Config:
     """Keys are dotted, as in `parallel_config.data_parallel`."""
 
-    own: YamlText
+    own: "YamlText"
     bases: tuple["Config", ...] = ()
 
     @classmethod
     def read(cls, path: Location, opened: list[Location] | None = None) -> "Config":
+        from stratckpt.jobs.yaml_text import YamlText
+
         opened = [] if opened is None else opened
         opened.append(path)
         alone = cls(YamlText.read(path))

@@ -13,7 +13,7 @@ from stratckpt.jobs import keys
 from stratckpt.jobs.config import Config
 from stratckpt.jobs.constraints import Counts
 from stratckpt.jobs.parallelism import Parallelism, StagingError
-from stratckpt.jobs.yaml_text import JobError
+from stratckpt.jobs.yaml_values import JobError
 from stratckpt.models import Model, Trainer
 from stratckpt.models.sizes import Sizes, usual_keys
 from stratckpt.results import FormName

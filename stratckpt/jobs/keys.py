@@ -86,6 +86,7 @@ FUSED_OPTIMIZER = ("optimizer.use_fused", "optimizer.enable_fused_opt")
 RUN_MODE = "run_mode"
 CHECKPOINT = "checkpoint"
 SINK_MODE, SINK_SIZE = "runner_config.sink_mode", "runner_config.sink_size"
+_RESHARDS = "auto_trans_ckpt"
 _ACCUMULATION = "runner_config.gradient_accumulation_steps"
 _BATCH_COPIES = "micro_batch_interleave_num"
 _SHARDS_OPTIMIZER = "parallel.enable_parallel_optimizer"
@@ -206,6 +207,13 @@ def mode_keys(new: Parallelism, config: Config) -> Keys:
     return keys
 
 
+def launch_keys(new: Parallelism, form: FormName) -> Keys:
+    """For the graph trainer. Rank folders of safetensors need a parallel job even on one device."""
+    if new.devices > 1 or form == "safetensors":
+        return {USE_PARALLEL: True}
+    return {USE_PARALLEL: False, _RESHARDS: False} if form == "unified" else {}
+
+
 def read_batch(config: Config, degrees: Parallelism) -> Batch:
     micro_size = config.count(KEYS[degrees.trainer]["micro_size"])
     if degrees.trainer == "pynative":
@@ -268,13 +276,13 @@ def loading_keys(
     if form == "checkpoint2":
         # MindFormers 1.8 has no block, and asks for the form with `use_legacy_format`.
         if config and not config.get(CHECKPOINT) and read_form(config, trainer) == form:
-            return loading | keys | where_set({"auto_trans_ckpt": False})
+            return loading | keys | where_set({_RESHARDS: False})
         stale = where_set(loading) if config else {}
         if "resume_training" in stale:
             stale["load_checkpoint"] = path
-        keys |= stale | where_set({"auto_trans_ckpt": False})
+        keys |= stale | where_set({_RESHARDS: False})
         return {**block, "load_ckpt_format": file_format, **keys}
-    keys |= loading | {"auto_trans_ckpt": form == "unified", "remove_redundancy": False}
+    keys |= loading | {_RESHARDS: form == "unified", "remove_redundancy": False}
     keys |= where_set({"src_strategy_path_or_dir": "", CHECKPOINT: None})
     if not config or config.get("use_legacy_format") is False:
         keys["use_legacy_format"] = True

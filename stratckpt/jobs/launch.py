@@ -9,7 +9,7 @@ from stratckpt.jobs import keys
 from stratckpt.jobs.batch import Batch
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import Parallelism
-from stratckpt.jobs.yaml_text import block_lines
+from stratckpt.jobs.yaml_values import block_lines
 from stratckpt.results import FormName
 
 JOB_FILE = "job.yaml"
@@ -46,7 +46,7 @@ class Handover:
             self.form, new.trainer, load_path, config, resumes=self.resumes
         )
         if new.trainer == "graph":
-            changes |= keys.mode_keys(new, config) | self._parallel_switch()
+            changes |= keys.mode_keys(new, config) | keys.launch_keys(new, self.form)
         if job.model_folder:
             changes[keys.MODEL_FOLDER] = str(job.model_folder.resolve())
         if keys.CHECKPOINT in changes:
@@ -72,7 +72,7 @@ class Handover:
                 if not is_default or key in was_set or key in always:
                     values[key] = value
         if with_degrees and new.trainer == "graph":
-            values |= self._parallel_switch()
+            values |= keys.launch_keys(new, self.form)
             if is_mcore and (new.dp != old.dp or new.cp != old.cp):
                 values[keys.DATASET_STRATEGY] = [[new.dp, 1]] * _DATA_COLUMNS
                 remarks[keys.DATASET_STRATEGY] = "a row for each column"
@@ -85,11 +85,6 @@ class Handover:
             values[keys.MICRO_BATCHES] = new.pp
             remarks[keys.MICRO_BATCHES] = "or more, to keep the global batch"
         return _commented(values, remarks)
-
-    def _parallel_switch(self) -> keys.Keys:
-        """Rank folders of safetensors need it even on one device."""
-        is_needed = self.new.devices > 1 or self.form == "safetensors"
-        return {keys.USE_PARALLEL: True} if is_needed else {}
 
     def _batch(self, job: Job) -> Batch | None:
         """None where the job's keys can stay."""

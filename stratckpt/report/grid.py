@@ -70,11 +70,10 @@ def print_grids(summary: Summary, *, verbose: bool) -> None:
         # A wide tensor goes on below, so that no cell is squeezed.
         for start in range(0, len(picture.columns), count):
             stream.print(_table(picture, slice(start, start + count)))
-    if summary.parameters and summary.whole_tensors:
+    if summary.parameters and summary.values:
         say()
-    for one in summary.whole_tensors:
-        value = "" if one.value is None else f" = {one.value}"
-        say((one.name, "bold"), value, (f" ({one.dtype}, {dims(one.shape)}, no layout)", "dim"))
+    for name, value in summary.values.items():
+        say((name, "bold"), "" if value is None else f" = {value}", (" (no layout)", "dim"))
 
 
 def _table(picture: Picture, columns: slice) -> Table:

@@ -20,7 +20,6 @@ from stratckpt.results import (
     StageSummary,
     Summary,
     TensorLayout,
-    WholeTensor,
 )
 from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Stage
@@ -63,16 +62,16 @@ def summarise(source: Described, path: Location, glob: str | None, rank: int | N
         ),
         without_layout=tuple(without_layout),
         global_step=global_step(checkpoint) if checkpoint else None,
-        whole_tensors=tuple(_whole(checkpoint, name) for name in asked) if checkpoint else (),
+        values={name: _value(checkpoint, name) for name in asked} if checkpoint else {},
     )
 
 
-def _whole(checkpoint: Checkpoint, name: str) -> WholeTensor:
-    if not (tensor := checkpoint.tensors.get(name)):
-        return WholeTensor(name, "string", (), checkpoint.strings[name])
+def _value(checkpoint: Checkpoint, name: str) -> float | str | None:
+    """JSON has no infinity or NaN, so those are text."""
+    if name not in checkpoint.tensors:
+        return checkpoint.strings[name]
     value = read_counter(checkpoint, name)
-    shown = value if value is None or isfinite(value) else str(value)
-    return WholeTensor(name, tensor.dtype.name, tensor.shape, shown)
+    return value if value is None or isfinite(value) else str(value)
 
 
 def _stage(outline: Outline, stage: Stage) -> StageSummary:

@@ -8,7 +8,7 @@ from stratckpt.findings import Problem
 from stratckpt.jobs import constraints, keys
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import Parallelism, StagingError, offset_rows
-from stratckpt.jobs.yaml_text import JobError
+from stratckpt.jobs.yaml_values import JobError
 from stratckpt.operators.cluster import CLUSTER_SIZES, is_cluster_size
 from stratckpt.workflows.validate.registry import WARNING, Checks
 

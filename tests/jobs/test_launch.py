@@ -1,0 +1,172 @@
+"""The job.yaml that a reshard writes, and the keys that it prints without one."""
+
+import difflib
+import shutil
+
+import pytest
+
+import stratckpt
+from stratckpt.jobs.batch import Batch
+from stratckpt.jobs.parallelism import Parallelism
+from tests import naive
+from tests.jobs.support import SAVES, at, parsed, printed_keys, varied, yaml_of
+from tests.support import EXAMPLES, RUNS, cli, fails, report
+
+RUN, JOB = EXAMPLES / "qwen3_moe" / "output", EXAMPLES / "qwen3_moe" / "job.yaml"
+
+
+def written(folder, *keys):
+    values = parsed((folder / "job.yaml").read_text())
+    return [at(values, key) for key in keys]
+
+
+def assert_launchable(folder, *devices):
+    cli("validate", folder / "job.yaml", "--strict", *devices)
+    assert "loads as it is" in cli("diff", folder, folder / "job.yaml", *devices).out
+
+
+def test_the_job_changes_only_where_it_must(tmp_path):
+    cli("reshard", RUN, "--config", JOB, "--dp", 6, "--ep", 4, "-o", tmp_path)
+    lines = difflib.ndiff(*(p.read_text().splitlines() for p in (JOB, tmp_path / "job.yaml")))
+    assert [line[1:].strip() for line in lines if line[0] == "+"] == [
+        f'load_path: "{tmp_path}/checkpoint"',
+        "no_load_optim: False",
+        "gradient_accumulation_steps: 8",
+        "data_parallel: &dp 6  # one replica on each node",
+        "expert_parallel: 4",
+        "load_ckpt_format: safetensors",
+    ]
+    assert_launchable(tmp_path)
+    assert stratckpt.diff_values(RUN, tmp_path).equal
+
+
+def test_a_job_with_a_base_works_from_where_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(JOB, "base.yaml")
+    (tmp_path / "job.yaml").write_text("base_config: base.yaml\ndata_skip_steps: 5\n")
+    degrees = "--dp", 2, "--ep", 2, "--pp", 2, "--offset", "[1,-1]"
+    cli("reshard", RUN, "--config", "job.yaml", *degrees, "-o", "out")
+    monkeypatch.chdir("/")
+    assert_launchable(tmp_path / "out")
+    keys = "parallel_config.micro_batch_num", "runner_config.gradient_accumulation_steps"
+    assert written(tmp_path / "out", *keys, "data_skip_steps") == [24, 1, None]
+
+
+def test_a_record_remembers_what_layouts_do_not_show(tmp_path):
+    cli("reshard", RUN, "--config", JOB, "--dp", 1, "--cp", 2, "--ep", 2, "-o", tmp_path)
+    assert stratckpt.describe(tmp_path).setting.degrees == "dp 1, mp 4, pp 1, ep 2, cp 2"
+
+
+@pytest.mark.parametrize(
+    ("old", "size", "new", "expected"),
+    [
+        (Batch(8, 2, 3), 48, Parallelism(dp=6), (2, 4)),
+        (Batch(8, 2, 3), 48, Parallelism(dp=16), (1, 3)),
+        (Batch(8), 15, Parallelism(dp=6), (1, 2)),  # 12 and 18 are as near.
+        (Batch(8), 16, Parallelism(dp=6), (1, 3)),
+        (Batch(2, 4), 8, Parallelism(dp=2, pp=4), (1, 4)),
+        (Batch(8), 8, Parallelism(dp=8, pp=2), (1, 2)),
+        (Batch(8), 8, Parallelism(), (8, 1)),
+        (Batch(4, 1, 2, copies=2), 16, Parallelism(dp=2), (1, 4)),
+    ],
+)
+def test_the_nearest_batch(old, size, new, expected):
+    batch = old.nearest(size, new)
+    assert (batch.micro_size, batch.micro_count) == expected
+
+
+def test_a_batch_that_cannot_be_kept_is_named_with_the_position(tmp_path):
+    source = SAVES["pynative16"], "--config", yaml_of("pynative16")
+    outcome = cli("reshard", *source, "--dp", 14, "--opt-shard", "full", "-o", tmp_path)
+    assert "batch of 32, so it becomes 28" in outcome.said and "sample 3836" in outcome.said
+    assert written(tmp_path, "training.global_batch_size") == [28]
+    assert_launchable(tmp_path, "--devices", 14)
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "form"),
+    [
+        ({}, [], "checkpoint2"),
+        ({"load_ckpt_format": "ckpt"}, [], "ckpt"),
+        ({"load_ckpt_format": "ckpt", "use_legacy_format": False}, [], "checkpoint2"),
+        ({"checkpoint.load_path": "old"}, ["--as", "safetensors"], "safetensors"),
+    ],
+)
+def test_the_form_and_its_keys(keys, flags, form, tmp_path):
+    job, out = varied("deepseek_tiny_dp4_ep4_opt", tmp_path / "j.yaml", keys), tmp_path / "out"
+    result = report("reshard", "reshard", SAVES["graph"], "--to", job, *flags, "-o", out)
+    assert (result["form"], result["job"]) == (form, str(out / "job.yaml"))
+    assert set(written(out, "checkpoint.load_path", "load_checkpoint")) == {
+        f"{out}/checkpoint",
+        None,
+    }
+    assert_launchable(out)
+
+
+def test_checkpoint2_without_a_yaml_warns_of_its_new_form():
+    assert "--as checkpoint2" in cli("reshard", RUN, "--dp", 2, "--dry-run").said
+    assert not cli("reshard", RUN, "--dp", 2, "--as", "checkpoint2", "--dry-run").err
+    pynative = "--to", yaml_of("pynative16"), "--devices", 16, "--as", "ckpt", "--dry-run"
+    fails("reshard", SAVES["pynative8"], *pynative, saying="only Checkpoint 2.0")
+
+
+def test_whole_weights_start_a_fresh_job(tmp_path):
+    cli(
+        "merge",
+        "--weights",
+        RUN,
+        "--no-optimizer",
+        "--exclude",
+        "*_*[mpe]",
+        "-o",
+        tmp_path / "w.safetensors",
+    )
+    outcome = cli(
+        "reshard",
+        tmp_path / "w.safetensors",
+        "--to",
+        JOB,
+        "--fused-fixed",
+        "*",
+        "-o",
+        tmp_path / "out",
+    )
+    assert "To start a job" in outcome.out
+    assert written(tmp_path / "out", "checkpoint.no_load_optim") == [True]
+    assert_launchable(tmp_path / "out")
+
+
+def test_the_printed_keys_are_complete(tmp_path):
+    degrees = "--dp", 2, "--ep", 2, "--pp", 2, "--offset", "[1,-1]", "--as", "checkpoint2"
+    keys = printed_keys(cli("reshard", RUN, *degrees, "-o", tmp_path / "out"))
+    job = tmp_path / "out" / "job.yaml"
+    job.write_text(f"base_config: {JOB}\n" + "".join(f"{k}: {v}\n" for k, v in keys.items()))
+    assert_launchable(tmp_path / "out")
+    assert (keys["load_ckpt_format"], keys["parallel_config"]["micro_batch_num"]) == (
+        "safetensors",
+        24,
+    )
+
+
+def test_the_printed_keys_suit_one_device_and_any_old_block(tmp_path):
+    flags = "--dp", 1, "--mp", 1, "--no-optimizer"
+    keys = printed_keys(cli("reshard", RUNS["dp2_mp4_opt"], *flags, "-o", tmp_path))
+    assert (keys["use_parallel"], keys["checkpoint"], keys["resume_training"]) == (
+        True,
+        None,
+        False,
+    )
+
+
+def test_a_device_count_that_no_job_can_use_is_a_warning(tmp_path):
+    assert "not 12" in cli("reshard", RUNS["dp2_mp4"], "--dp", 3, "--dry-run").err
+    source = naive.save(tmp_path / "w.ckpt", {"w": naive.counting(6, 2)})
+    target = naive.save_strategy(tmp_path / "s.ckpt", {"w": naive.Cut((3,), (0, -1))})
+    assert "not 3" in cli("reshard", source, "--to", target, "--dry-run").err
+
+
+def test_show_gives_counters_and_diff_admits_to_unread_values():
+    assert "step 1_120 (global step 120)" in cli("show", SAVES["pynative8"]).out
+    assert "loss_scale = 1024.0" in cli("show", RUNS["dp2_mp4_opt"], "--param", "loss_scale").out
+    assert "--values" in cli("diff", RUN, RUN).out
+    assert "--values" not in cli("diff", RUN, JOB).out
