@@ -111,7 +111,8 @@ def read_degrees(config: Config, trainer: Trainer) -> Parallelism:
     mp, pp, ep, cp = (config.count(keys[name]) for name in ("mp", "pp", "ep", "cp"))
     interleaves = pp > 1 and (trainer == "pynative" or config.switch(_INTERLEAVES))
     size = config.count(keys["opt_shard"], -1, least=-1)
-    shards: OptimizerShards = size if size > 0 else "full"
+    # MindSpore ignores a size of 1, which leaves the default.
+    shards: OptimizerShards = size if size > (1 if trainer == "graph" else 0) else "full"
     interleave = config.count(keys["interleave"]) if interleaves else 1
     both = Parallelism(mp=mp, pp=pp, ep=ep, cp=cp, interleave=interleave, opt_shard=shards)
     if trainer == "pynative":
@@ -174,8 +175,8 @@ def degree_keys(new: Parallelism, *, has_experts: bool) -> Iterator[tuple[str, A
             ranges = _layer_ranges(new) if new.pp > 1 and new.offset else "auto"
             yield keys["chunks"], ranges, ranges == "auto"
         return
-    yield _SHARDS_OPTIMIZER, new.opt_shard != "off", new.opt_shard == "off"
-    if new.opt_shard != "off":
+    yield _SHARDS_OPTIMIZER, size != 1, size == 1
+    if size != 1:
         yield keys["opt_shard"], size, size == -1
         if new.opt_threshold_kib is not None:
             yield _THRESHOLD, new.opt_threshold_kib, new.opt_threshold_kib == 64

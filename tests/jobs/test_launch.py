@@ -170,3 +170,9 @@ def test_show_gives_counters_and_diff_admits_to_unread_values():
     assert "loss_scale = 1024.0" in cli("show", RUNS["dp2_mp4_opt"], "--param", "loss_scale").out
     assert "--values" in cli("diff", RUN, RUN).out
     assert "--values" not in cli("diff", RUN, JOB).out
+
+
+def test_one_optimizer_shard_is_written_as_none(tmp_path):
+    """MindSpore takes a size of 1 for all replicas."""
+    cli("reshard", RUN, "--config", JOB, "--dp", 2, "--opt-shard", 1, "-o", tmp_path)
+    assert written(tmp_path, "parallel.enable_parallel_optimizer") == [None]
