@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from stratckpt.errors import concerning
-from stratckpt.storage.local_drafts import LocalDraft, advise, stamp, temporary_name
+from stratckpt.storage.local_drafts import LocalDraft, advise, draft_suffix, stamp, temporary_name
 from stratckpt.storage.store import Draft, Source, Status, Store, Ticket, changed, cut_short
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
@@ -86,7 +86,7 @@ class LocalStore(Store):
         self, path: PurePosixPath, data: bytes, *, via: PurePosixPath | None, sync: bool
     ) -> None:
         self.make_folder(path.parent)
-        temporary = Path(via or path.parent, temporary_name())
+        temporary = Path(via or path.parent, temporary_name(path))
         try:
             with concerning(path):
                 _write_new(temporary, data, sync)
@@ -126,6 +126,11 @@ class LocalStore(Store):
     def discard_drafts(self, via: PurePosixPath, keeping: Sequence[Ticket]) -> None:
         for name in self.entries(via).keys() - {ticket.get("draft") for ticket in keeping}:
             self.remove(via / name)
+
+    def discard_drafts_of(self, path: PurePosixPath, via: PurePosixPath) -> None:
+        for name in self.entries(via):
+            if name.startswith(".") and name.endswith(draft_suffix(path)):
+                self.remove(via / name)
 
     def remove(self, path: PurePosixPath) -> None:
         if Path(path).is_dir() and not Path(path).is_symlink():

@@ -4,6 +4,7 @@ import fcntl
 import os
 import resource
 import threading
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -28,8 +29,13 @@ def advise(fd: int, advice: str, offset: int = 0, length: int = 0) -> None:
         os.posix_fadvise(fd, offset, length, getattr(os, advice))
 
 
-def temporary_name() -> str:
-    return f".{os.urandom(6).hex()}.part"
+def temporary_name(path: PurePosixPath) -> str:
+    return f".{os.urandom(6).hex()}{draft_suffix(path)}"
+
+
+def draft_suffix(path: PurePosixPath) -> str:
+    """Short, whatever the name's length, yet enough to find a dead command's drafts of it."""
+    return f".{zlib.crc32(os.fsencode(path.name)):08x}.part"
 
 
 def stamp(path: Path) -> str:
@@ -45,7 +51,7 @@ class _File:
     _turn = threading.Lock()
 
     def __init__(self, folder: Path, label: PurePosixPath) -> None:
-        self.path = folder / temporary_name()
+        self.path = folder / temporary_name(label)
         self.label = label
         """Errors name the file that the user asked for."""
         self._fd = -1

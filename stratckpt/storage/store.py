@@ -150,7 +150,8 @@ class Store(ABC):
     def discard_drafts(self, via: PurePosixPath, keeping: Sequence[Ticket]) -> None:
         """Remove the drafts that were made in `via`, by a command that may have died."""
 
-    def discard_drafts_of(self, path: PurePosixPath, via: PurePosixPath) -> None:  # noqa: B027
+    @abstractmethod
+    def discard_drafts_of(self, path: PurePosixPath, via: PurePosixPath) -> None:
         """Like `discard_drafts`, for one file whose `via` is shared with the user's own files."""
 
     @abstractmethod

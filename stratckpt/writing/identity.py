@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.layout import Layout
@@ -21,6 +22,7 @@ _WINDOWS = 16
 _WINDOW_BYTES = 256
 _SAMPLED_WHOLE_BYTES = 64 << 10
 _ALL_FILES = "all files"
+_samples: WeakKeyDictionary[WeightFile, int] = WeakKeyDictionary()
 
 
 class Identity(NamedTuple):
@@ -64,8 +66,11 @@ def sample_crc(windows: Iterable[bytes | bytearray]) -> int:
 
 
 def read_sample(file: WeightFile) -> int:
-    with file.path.open(file.status) as source:
-        return sample_crc(source.read_ranges(sample_windows(file.index)))
+    """Both the source's record and the output's identity ask for it, and it is read once."""
+    if file not in _samples:
+        with file.path.open(file.status) as source:
+            _samples[file] = sample_crc(source.read_ranges(sample_windows(file.index)))
+    return _samples[file]
 
 
 def _source_facts(source: Checkpoint) -> dict[str, str]:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import NamedTuple, Protocol
 
 from stratckpt.planning.plan import Plan, Task
+from stratckpt.storage.local_drafts import draft_suffix
 from stratckpt.storage.location import STANDARD_STREAM, Location, locate
 from stratckpt.writing.execute import Batch, Drafted
 from stratckpt.writing.safety import require_writable
@@ -62,7 +63,10 @@ class LooseFiles:
     def preview(self) -> Preview:
         for name in self._plan.weight_names:
             require_writable(locate(name), force=self._force)
-        return Preview(self._plan.tasks)
+        beside = (
+            p for p in self.root.parent.files() if p.name.endswith(draft_suffix(self.root.path))
+        )
+        return Preview(self._plan.tasks, sum(path.status().size for path in beside))
 
     def claim(self) -> Sequence[Task]:
         for path in map(self.path_of, self._plan.weight_names):

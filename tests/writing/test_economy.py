@@ -129,9 +129,14 @@ def test_equal_files_are_cloned_where_that_works(io, monkeypatch, tmp_path):
     assert io["pwrite"] == sum(naive.rank_file(tmp_path / "out", n).stat().st_size for n in (0, 1))
 
 
-def test_a_dead_commands_drafts_do_not_count_against_free_space(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    ("command", "output"), [(["reshard"], "out"), (["merge", "--weights"], "out/w.ckpt")]
+)
+def test_a_dead_commands_drafts_do_not_count_against_free_space(
+    command, output, monkeypatch, tmp_path
+):
     _, source = one_matrix(tmp_path / "run")
-    words = "reshard", source, "--as", "ckpt", "-o", tmp_path / "out"
+    words = *command, source, "--as", "ckpt", "-o", tmp_path / output
     saboteur.exit_code(saboteur.start(words, tmp_path / "log", saboteur.kill, 3, among="write"))
 
     def disk_of(size):
@@ -146,6 +151,7 @@ def test_a_dead_commands_drafts_do_not_count_against_free_space(monkeypatch, tmp
     fails(*words, saying="free")
     disk_of(9 * MIB)
     cli(*words)
+    assert not list((tmp_path / "out").rglob("*.part"))
 
 
 def test_a_file_system_without_locks_or_folder_sync_serves(monkeypatch, tmp_path):
