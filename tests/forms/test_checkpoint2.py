@@ -136,8 +136,9 @@ def test_a_pynative_save_keeps_its_named_axes():
 @pytest.mark.parametrize("options", [(), ("--remove-redundancy",)])
 @pytest.mark.parametrize(("source", "target"), [(STAGED, WIDE), (WIDE, STAGED)], ids=["out", "in"])
 def test_one_pynative_save_is_written_as_the_other(source, target, options, tmp_path):
-    run, theirs = opened(source), opened(target)
-    write_as(run, theirs.strategy, tmp_path, bool(options))
+    theirs = opened(target)
+    job = "--to", target / "job.yaml", "--devices", theirs.devices
+    cli("reshard", source, *job, *options, "-o", tmp_path)
     assert stored_shards(tmp_path) == stored_shards(target)
     assert opened(tmp_path).strategy.parameters == theirs.strategy.parameters
     saved = {key: value for key, value in document(target, "common").items() if value is not None}
@@ -150,23 +151,6 @@ def test_one_pynative_save_is_written_as_the_other(source, target, options, tmp_
             assert ours["state_dict_metadata"][name] == entry
     for key, copies in real["storage_data"].items():
         assert ours["storage_data"][key][0]["rank_group"] == copies[0]["rank_group"], key
-
-
-def write_as(run, strategy, output, deduplicate):
-    from stratckpt.forms.form import Request
-    from stratckpt.forms.opening import form_named
-    from stratckpt.planning.targeting import Targeting
-    from stratckpt.views.fusion import Fusion
-    from stratckpt.writing.folder import OutputFolder
-    from stratckpt.writing.sequence import Execution, write
-
-    reading = Reading()
-    assignment = Targeting(run, reading, Fusion(run, Reading(fused_fixed=["*"]))).assign(strategy)
-    plan = form_named("checkpoint2").plan(Request(run, assignment, "checkpoint2", deduplicate))
-    folder = OutputFolder(
-        locate(output), run, plan, plan.tasks, about={}, reading=reading, force=False
-    )
-    write(run, plan, plan.tasks, folder, reading, Execution())
 
 
 def test_a_shared_embedding_may_have_each_shard_in_another_stage(tmp_path):
@@ -281,3 +265,19 @@ def test_metadata_that_could_not_be_read_back_is_not_written(tmp_path, monkeypat
     monkeypatch.setattr(encoding, "MAX_METADATA_BYTES", size - 1)
     fails("reshard", TOY, *AS_CHECKPOINT2, "-o", tmp_path / "out", saying="--remove-redundancy")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_lost_common_json_is_noticed(tmp_path):
+    run = copied(GRAPH, tmp_path)
+    (run / ITERATION / "common.json").unlink()
+    said = cli("reshard", run, *AS_CHECKPOINT2, "-o", tmp_path / "out").said
+    assert "common.json: it is missing" in said
+    assert "no job can resume" in said
+
+
+def test_the_optimizers_files_are_not_needed_for_the_weights(tmp_path):
+    run = copied(WIDE, tmp_path)
+    for path in (run / ITERATION).glob("*-opt-*"):
+        path.unlink()
+    fails("diff", "--values", run, WIDE, saying="missing ranks")
+    cli("diff", "--values", run, WIDE, "--no-optimizer")

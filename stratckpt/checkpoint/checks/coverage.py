@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from stratckpt.checkpoint.counters import GLOBAL_STEP
 from stratckpt.checkpoint.model import Checkpoint, Placement
 from stratckpt.core import names
 from stratckpt.findings import Fault, Problem
@@ -14,10 +15,11 @@ def with_coverage(checkpoint: Checkpoint, *, optimizer: bool) -> Checkpoint:
     if not optimizer:
         known = checkpoint.names | {problem.item for problem in checkpoint.problems}
         state = {name for name in known if names.is_optimizer_state(name, known)}
+        in_its_files = {*state, GLOBAL_STEP}
         checkpoint = replace(
             checkpoint,
             tensors={n: tensor for n, tensor in checkpoint.tensors.items() if n not in state},
-            unseen={n: ranks for n, ranks in checkpoint.unseen.items() if n not in state},
+            unseen={n: ranks for n, ranks in checkpoint.unseen.items() if n not in in_its_files},
             problems=[problem for problem in checkpoint.problems if problem.item not in state],
         )
     problem = coverage_problem(checkpoint)

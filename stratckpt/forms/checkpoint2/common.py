@@ -70,6 +70,9 @@ def with_common(
     steps = {common[name] for name in ("step_num", GLOBAL_STEP) if name in common}
     if GLOBAL_STEP in common and iteration_number(checkpoint.path) not in {None, *steps}:
         problems.append(_disagreement(checkpoint, f"its folder is {checkpoint.path.name}", common))
+    if not (path := checkpoint.path / COMMON).exists():
+        message = "it is missing, so the save has no counters to resume from"
+        problems.append(Problem(message, path, hint="copy it here", fault=Fault.DOUBTFUL_STEP))
     strategy = checkpoint.strategy
     # One device saves no layouts, but only the pynative trainer counts samples.
     is_pynative = strategy.names_axes if strategy else "consumed_samples" in common
@@ -80,6 +83,8 @@ def with_common(
 def common_for(source: Checkpoint) -> dict[str, Any]:
     """All null for a source without counters, which can only start a fresh job."""
     if not source.tensors.keys() & COUNTERS.keys():
+        if source.has_optimizer_state:
+            warn("the source has optimizer state but no counters, so no job can resume from this")
         return dict.fromkeys([*_NEEDED_TO_RESUME, "loss_scale"])
     counters = {name: whole_number(source, name) for name in _NEEDED_TO_RESUME}
     counters |= source.extras

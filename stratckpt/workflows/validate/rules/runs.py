@@ -110,9 +110,9 @@ fault_rule(
 fault_rule(
     "RUN013",
     Fault.DOUBTFUL_STEP,
-    """A save's common.json names another step than its folder or its weight files do.
+    """A save's common.json is missing, or names another step than its folder or files do.
 
-    A resume goes by common.json. Unless it was edited on purpose, it is from another save.
+    A resume goes by common.json. One that disagrees was edited, or is from another save.
     """,
     WARNING,
 )
