@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from stratckpt import Finding, Severity, Validation
+import stratckpt
+from stratckpt import Degrees, Finding, Reading, Severity, Validation
 from stratckpt.report import findings
-from tests.support import RUNS, all_commands, cli, fails
+from tests.support import EXAMPLES, RUNS, all_commands, cli, fails
 
 RUN = RUNS["dp2_mp4_opt"]
 STRATEGIES = RUN / "strategy"
@@ -89,6 +90,15 @@ def test_options_that_apply_get_no_warning(tmp_path):
     assert not cli("validate", FILE, RUN, "--deep", "--jobs", "1").err
     assert not cli("validate", RUNS["single"], "--deep").err
     assert not cli("convert", FILE, "-o", tmp_path / "s.json", "--pretty", "--shapes-from", RUN).err
+
+
+def test_a_strategy_is_derived_for_a_jobs_yaml(tmp_path):
+    example, derived = EXAMPLES / "qwen3_moe", tmp_path / "s.ckpt"
+    job, source = example / "job.yaml", tmp_path / "source.json"
+    stratckpt.derive(example / "output", source, Degrees(ep=1), reading=Reading(config=job))
+    cli("reshard", source, "--to", job, "-o", derived)
+    assert stratckpt.diff(source, example / "output").verdict == "reshard"
+    assert stratckpt.diff(derived, example / "output").verdict == "loads"
 
 
 def test_a_dry_run_needs_no_output():

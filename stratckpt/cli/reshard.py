@@ -187,16 +187,19 @@ def reshard(
     from stratckpt.storage.location import locate
 
     if is_strategy_alone(locate(source)):
-        if not isinstance(target, Degrees) or form or ranks or dry_run:
+        if (target is None and devices is None) or form or ranks or dry_run:
             raise StratckptError(
-                "this is a strategy without weights, from which only degrees derive another",
+                "this is a strategy without weights, so only another strategy can be derived",
                 where=source,
-                hint="give the run; or degrees such as --mp 2, without --as, --ranks or --dry-run",
+                hint="give the run; or --to JOB or degrees such as --mp 2, without --as, --ranks "
+                "or --dry-run",
             )
         if output is None:
             raise StratckptError("there is no output", hint="name a file with -o")
         require_file_name(output)
-        written = api.derive(source, output, target, force=force, reading=reading)
+        written = api.derive(
+            source, output, target or Degrees(), force=force, reading=reading, devices=devices
+        )
         print_written(written, as_json=output_format is Format.JSON)
         return
     with progress_bar() as progress:
