@@ -70,3 +70,34 @@ def test_compat_can_only_warn(tmp_path):
     with pytest.warns(StratckptWarning, match="may be fused"):
         compat.transform_checkpoints(source / "checkpoint", tmp_path, "w", source / "strategy")
     assert (tmp_path / "rank_0" / "w0.ckpt").exists()
+
+
+def test_columns_move_where_columns_are_cut(tmp_path):
+    def transposed(mp):
+        tensors = {name: array.T.copy() for name, array in model(mp).items()}
+        return tensors, {
+            name: Cut((mp,), (-1, 0)[-array.ndim :]) for name, array in tensors.items()
+        }
+
+    source = naive.save_run(tmp_path / "run", *transposed(4))
+    arguments = "reshard", source, "--mp", 2, "-o", tmp_path / "out"
+    fails(*arguments, saying="--fused-fixed")
+    cli(*arguments, *FUSED)
+    assert naive.load_run(tmp_path / "out") == naive.slices(*transposed(2))
+
+
+def test_a_weight_that_is_cut_on_two_dims_is_refused(tmp_path):
+    name = "l.0.w_qkv.weight"
+    source = naive.save_run(tmp_path / "run", {name: counting(48, 48)}, {name: Cut((2, 2), (1, 0))})
+    fails("merge", "--weights", source, *FUSED, "-o", tmp_path / "w.ckpt", saying="which of them")
+
+
+@pytest.mark.parametrize(
+    ("mp", "ratio", "warns"), [(8, "8:2:2", True), (8, "32:8:8", False), (8, "4:1:1", False)]
+)
+def test_a_cut_through_a_kv_head_is_warned_of(mp, ratio, warns, tmp_path):
+    source = naive.save_run(tmp_path / "run", model(2), stage(1, 2))
+    said = cli(
+        "reshard", source, "--mp", mp, "--fused", f"*.w_qkv.weight={ratio}", "--dry-run"
+    ).said
+    assert said.count("cut through its 2 KV heads") == warns

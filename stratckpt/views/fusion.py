@@ -172,7 +172,8 @@ class Fusion:
 
     def _rests_on_the_form(self, name: str) -> bool:
         is_told = self.saved or self.is_import or self._record or self._stated(name) is not None
-        return not is_told and not self.is_pynative and self.has_present_defaults
+        is_stored = name in self.source.names and not self.is_pynative
+        return is_stored and self.has_present_defaults and not is_told
 
     def _weight(self, name: str) -> Weight | None:
         return self._named.weight(self.source.parameter_of(name)) if self._named else None

@@ -18,7 +18,7 @@ from stratckpt.models import Model, Trainer, huggingface
 from stratckpt.options import Edits, Reading
 from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Strategy
-from stratckpt.text import some
+from stratckpt.text import counted, some
 from stratckpt.views import edits as editing
 from stratckpt.views import exporting, hub, importing, trainers
 from stratckpt.views.fusion import Fusion
@@ -205,8 +205,13 @@ def _main_dtype(run: Checkpoint) -> str:
 def _note_dtypes(run: Checkpoint, job: Model) -> None:
     wanted = job.parameters() or {}
     found = {name: run.tensors[name].dtype.name.lower() for name in wanted if name in run.tensors}
-    if odd := [name for name, dtype in found.items() if dtype != wanted[name].dtype]:
+    odd: dict[tuple[str, str], list[str]] = {}
+    for name, dtype in found.items():
+        if dtype != wanted[name].dtype:
+            odd.setdefault((wanted[name].dtype, dtype), []).append(name)
+    for (theirs, ours), names in odd.items():
+        can_cast = not all(job.keeps_float32(wanted[name].weight) for name in names)
         warn(
-            f"the job keeps {some(fold(odd, found), 2)} as {wanted[odd[0]].dtype}, and the output "
-            f"as {found[odd[0]]}; --dtype casts weights"
+            f"the job keeps {counted(len(names), 'weight')} as {theirs}, and the output as {ours}: "
+            f"{some(fold(names, found), 1)}{f'; --dtype {theirs} casts them' * can_cast}"
         )
