@@ -72,7 +72,8 @@ class RunTensor:
             with self._run._reader() as reader:
                 self._fill(reader, result, spans)
         kept = (None if e is None else slice(None) if isinstance(e, slice) else 0 for e in entries)
-        values: Array = result.view(self.dtype)[(*kept, ...)]
+        places: tuple[Any, ...] = (*kept, ...)
+        values: Array = result.view(self.dtype)[places]
         return values
 
     def _expanded(self, entries: tuple[Any, ...]) -> list[Any]:

@@ -35,13 +35,14 @@ def test_a_graph_save_takes_the_pynative_names_and_comes_back(whole, tmp_path):
         "--devices",
         8,
         "--dtype",
-        "float16",
+        "bfloat16",
         "-o",
         there,
     )
     found, saved = whole(there), naive.load(GRAPH / "full.safetensors")
     real = naive.load(PYNATIVE / "full.safetensors")
-    assert {n: found[n][:2] for n in real if "." in n} == {n: real[n][:2] for n in real if "." in n}
+    for name in real.keys() - {"global_step"}:
+        assert found[name][:2] == (real[name].type.replace("Float16", "BFloat16"), real[name].shape)
     for state in ("adam_m.", "adam_v."):
         parts = [saved[f"{state}{ATTENTION}.linear_{x}_down_proj.weight"].data for x in ("q", "kv")]
         assert found[f"{state}{ATTENTION}.linear_qkv.weight"].data == b"".join(parts)
