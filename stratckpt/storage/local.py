@@ -89,19 +89,15 @@ class LocalStore(Store):
         temporary = Path(via or path.parent, temporary_name(path))
         try:
             with concerning(path):
-                _write_new(temporary, data, sync)
+                with temporary.open("xb") as file:
+                    file.write(data)
+                    file.flush()
+                    if sync:
+                        os.fsync(file.fileno())
                 temporary.replace(path)
         except BaseException:
             temporary.unlink(missing_ok=True)
             raise
-
-    def put_new(self, path: PurePosixPath, data: bytes) -> bool:
-        self.make_folder(path.parent)
-        try:
-            _write_new(Path(path), data, sync=False)
-        except (FileExistsError, FileNotFoundError):
-            return False
-        return True
 
     def create(
         self, paths: Sequence[PurePosixPath], size: int, via: PurePosixPath, *, link: bool
@@ -177,11 +173,3 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _draft_path(ticket: Ticket, via: PurePosixPath) -> Path:
     return Path(via, PurePosixPath(ticket.get("draft", "?")).name)
-
-
-def _write_new(path: Path, data: bytes, sync: bool) -> None:
-    with path.open("xb") as file:
-        file.write(data)
-        file.flush()
-        if sync:
-            os.fsync(file.fileno())
