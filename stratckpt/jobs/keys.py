@@ -83,13 +83,14 @@ LEGACY_EXPERTS = "moe_config.expert_num"
 VOCAB_EMB_DP = "parallel_config.vocab_emb_dp"
 OPTIMIZER_TYPE = "optimizer.type"
 FUSED_OPTIMIZER = ("optimizer.use_fused", "optimizer.enable_fused_opt")
+RECOMPUTE = "recompute_config"
 RUN_MODE = "run_mode"
 CHECKPOINT = "checkpoint"
 SINK_MODE, SINK_SIZE = "runner_config.sink_mode", "runner_config.sink_size"
-_RESHARDS = "auto_trans_ckpt"
+RESHARDS_ON_LOAD = "auto_trans_ckpt"
 _ACCUMULATION = "runner_config.gradient_accumulation_steps"
 _BATCH_COPIES = "micro_batch_interleave_num"
-_SHARDS_OPTIMIZER = "parallel.enable_parallel_optimizer"
+SHARDS_OPTIMIZER = "parallel.enable_parallel_optimizer"
 _THRESHOLD = f"{_OPTIMIZER}.parallel_optimizer_threshold"
 _INTERLEAVES = "parallel.pipeline_config.pipeline_interleave"
 _SCHEDULER = "parallel.pipeline_config.pipeline_scheduler"
@@ -121,7 +122,7 @@ def read_degrees(config: Config, trainer: Trainer) -> Parallelism:
     return replace(
         both,
         dp=config.count(keys["dp"]),
-        opt_shard=shards if config.switch(_SHARDS_OPTIMIZER) else "off",
+        opt_shard=shards if config.switch(SHARDS_OPTIMIZER) else "off",
         opt_threshold_kib=config.count(_THRESHOLD, 64, least=0),
         folds_back=interleave == 2 and config.get(_SCHEDULER) == _FOLDING_SCHEDULER,
     )
@@ -175,7 +176,7 @@ def degree_keys(new: Parallelism, *, has_experts: bool) -> Iterator[tuple[str, A
             ranges = _layer_ranges(new) if new.pp > 1 and new.offset else "auto"
             yield keys["chunks"], ranges, ranges == "auto"
         return
-    yield _SHARDS_OPTIMIZER, size != 1, size == 1
+    yield SHARDS_OPTIMIZER, size != 1, size == 1
     if size != 1:
         yield keys["opt_shard"], size, size == -1
         if new.opt_threshold_kib is not None:
@@ -212,7 +213,7 @@ def launch_keys(new: Parallelism, form: FormName) -> Keys:
     """For the graph trainer. Rank folders of safetensors need a parallel job even on one device."""
     if new.devices > 1 or form == "safetensors":
         return {USE_PARALLEL: True}
-    return {USE_PARALLEL: False, _RESHARDS: False} if form == "unified" else {}
+    return {USE_PARALLEL: False, RESHARDS_ON_LOAD: False} if form == "unified" else {}
 
 
 def read_batch(config: Config, degrees: Parallelism) -> Batch:
@@ -277,13 +278,13 @@ def loading_keys(
     if form == "checkpoint2":
         # MindFormers 1.8 has no block, and asks for the form with `use_legacy_format`.
         if config and not config.get(CHECKPOINT) and read_form(config, trainer) == form:
-            return loading | keys | where_set({_RESHARDS: False})
+            return loading | keys | where_set({RESHARDS_ON_LOAD: False})
         stale = where_set(loading) if config else {}
         if "resume_training" in stale:
             stale["load_checkpoint"] = path
-        keys |= stale | where_set({_RESHARDS: False})
+        keys |= stale | where_set({RESHARDS_ON_LOAD: False})
         return {**block, "load_ckpt_format": file_format, **keys}
-    keys |= loading | {_RESHARDS: form == "unified", "remove_redundancy": False}
+    keys |= loading | {RESHARDS_ON_LOAD: form == "unified", "remove_redundancy": False}
     keys |= where_set({"src_strategy_path_or_dir": "", CHECKPOINT: None})
     if not config or config.get("use_legacy_format") is False:
         keys["use_legacy_format"] = True

@@ -56,6 +56,9 @@ class Handover:
             )
         if self.resumes and new.dp != self.old.dp and config.get(f"{keys.DATA_LOADER}.streaming"):
             warn("streaming data keeps its position for each rank, which cannot follow a new dp")
+        is_per_stage = any(isinstance(x, list) for x in config.section(keys.RECOMPUTE).values())
+        if is_per_stage and new.pp != job.stated.pp:
+            warn(f"{JOB_FILE} has lists in {keys.RECOMPUTE}; check them for {new.pp} stages")
         return config.edited(changes)
 
     def key_lines(self, load_path: str, *, with_degrees: bool, is_mcore: bool) -> list[str]:
@@ -64,16 +67,10 @@ class Handover:
         values = keys.loading_keys(self.form, new.trainer, load_path, None, resumes=self.resumes)
         remarks = {keys.CHECKPOINT: "a checkpoint: block would override these keys"}
         if with_degrees:
-            before = keys.degree_keys(old, has_experts=self.has_experts)
-            was_set = {key for key, _, is_default in before if not is_default}
-            # Layouts do not show cp, so the old job may have had any.
-            always = {keys.KEYS[new.trainer].get(name) for name in ("dp", "mp", "pp", "cp")}
-            for key, value, is_default in keys.degree_keys(new, has_experts=self.has_experts):
-                if not is_default or key in was_set or key in always:
-                    values[key] = value
+            values |= self._degree_values()
         if with_degrees and new.trainer == "graph":
             values |= keys.launch_keys(new, self.form)
-            if is_mcore and (new.dp != old.dp or new.cp != old.cp):
+            if is_mcore and (new.dp != old.dp or old.devices == 1 < new.devices):
                 values[keys.DATASET_STRATEGY] = [[new.dp, 1]] * _DATA_COLUMNS
                 remarks[keys.DATASET_STRATEGY] = "a row for each column"
         is_rebatched = with_degrees and (new.dp, new.pp) != (old.dp, old.pp)
@@ -85,6 +82,19 @@ class Handover:
             values[keys.MICRO_BATCHES] = new.pp
             remarks[keys.MICRO_BATCHES] = "or more, to keep the global batch"
         return _commented(values, remarks)
+
+    def _degree_values(self) -> keys.Keys:
+        """Without the defaults that the old job is known to have had too."""
+        before = keys.degree_keys(self.old, has_experts=self.has_experts)
+        shown = {key for key, _, is_default in before if not is_default} | {keys.SHARDS_OPTIMIZER}
+        own = keys.KEYS[self.new.trainer]
+        shown |= {own[name] for name in ("dp", "mp", "pp", "cp") if name in own}
+        is_old_unknown = self.old.devices == 1 < self.new.devices
+        return {
+            key: value
+            for key, value, is_default in keys.degree_keys(self.new, has_experts=self.has_experts)
+            if not is_default or is_old_unknown or key in shown
+        }
 
     def _batch(self, job: Job) -> Batch | None:
         """None where the job's keys can stay."""

@@ -103,6 +103,12 @@ def test_the_form_and_its_keys(keys, flags, form, tmp_path):
     assert_launchable(out)
 
 
+def test_a_job_cuts_a_unified_output_itself(tmp_path):
+    cli("reshard", RUN, "--config", JOB, "--dp", 4, "--as", "unified", "-o", tmp_path)
+    assert written(tmp_path, "auto_trans_ckpt", "checkpoint") == [True, None]
+    assert_launchable(tmp_path)
+
+
 def test_checkpoint2_without_a_yaml_warns_of_its_new_form():
     assert "--as checkpoint2" in cli("reshard", RUN, "--dp", 2, "--dry-run").said
     assert not cli("reshard", RUN, "--dp", 2, "--as", "checkpoint2", "--dry-run").err
@@ -134,6 +140,16 @@ def test_whole_weights_start_a_fresh_job(tmp_path):
     assert "To start a job" in outcome.out
     assert written(tmp_path / "out", "checkpoint.no_load_optim") == [True]
     assert_launchable(tmp_path / "out")
+
+
+def test_the_printed_keys_for_whole_weights_leave_no_degree_to_the_old_job(tmp_path):
+    cli("reshard", RUN, "--as", "unified", "-o", tmp_path / "whole")
+    keys = printed_keys(cli("reshard", tmp_path / "whole", "--dp", 2, "-o", tmp_path / "out"))
+    assert (at(keys, "parallel_config.expert_parallel"), at(keys, "model.model_config.offset")) == (
+        1,
+        0,
+    )
+    assert at(keys, "parallel.enable_parallel_optimizer") is False
 
 
 def test_the_printed_keys_are_complete(tmp_path):

@@ -7,6 +7,7 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.errors import StratckptError
 from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
+from stratckpt.jobs import keys
 from stratckpt.jobs.constraints import obstacles
 from stratckpt.jobs.evidence import Evidence
 from stratckpt.jobs.job import Job, is_job
@@ -64,7 +65,11 @@ def _compare_with_yaml(
             raise
         return _by_degrees(first, second, changes)
     diff = compare_strategies(source, target, glob, changes)
-    if diff.verdict == "loads" and any(change.kind == "form" for change in changes):
+    has_its_form = all(change.kind != "form" for change in changes)
+    cuts_itself = not source.has_layouts and job.config.get(keys.RESHARDS_ON_LOAD) is True
+    if diff.verdict == "reshard" and has_its_form and cuts_itself:
+        return _without_layouts([], "loads", "the job cuts whole tensors as it loads them")
+    if diff.verdict == "loads" and not has_its_form:
         return replace(diff, verdict="reshard", reason=f"the job loads the form {job.form}")
     if (
         diff.verdict == "reshard"
