@@ -53,9 +53,11 @@ def slice_unified(folder, strategy, output, devices):
         )
 
 
-def reshard_beside_mindspore(source, target, output):
+def reshard_beside_mindspore(source, target, output, *packages):
+    """`packages` are folders that supply what this interpreter lacks."""
     import mindspore as ms
 
+    sys.path += packages
     import stratckpt
 
     first = next(Path(target).iterdir())

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 import subprocess
+import sysconfig
 
 import numpy as np
 import pytest
@@ -114,7 +115,8 @@ def test_mindformers_resumes_from_a_whole_output_only(mindspore, tmp_path, form)
 
 def test_the_api_works_beside_mindspore(mindspore, tmp_path):
     target = RUNS["dp2_mp4_opt"]
-    assert mindspore("reshard_beside_mindspore", SOURCE, target / "strategy", tmp_path / "out")
+    paths = SOURCE, target / "strategy", tmp_path / "out", ROOT, sysconfig.get_path("purelib")
+    assert mindspore("reshard_beside_mindspore", *paths)
     assert naive.load_run(tmp_path / "out") == naive.load_run(target)
 
 
@@ -174,7 +176,7 @@ def test_every_tensor_loads_from_checkpoint2(mindspore, cluttered, tmp_path, opt
 
 
 @pytest.mark.parametrize("options", [(), ("--remove-redundancy",)])
-@pytest.mark.parametrize("run", sorted((DATA / "checkpoint2").iterdir()), ids=lambda run: run.name)
+@pytest.mark.parametrize("run", sorted(DATA.glob("checkpoint2/*_dp*")), ids=lambda run: run.name)
 def test_both_trainers_saves_load_when_written_again(mindspore, tmp_path, run, options):
     source, manifest = shutil.copytree(run, tmp_path / "run"), "mindformers_adapter_config.json"
     (source / "checkpoint" / manifest).write_text("{}")

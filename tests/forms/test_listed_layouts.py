@@ -14,15 +14,18 @@ from stratckpt.forms.checkpoint2.metadata import ListedLayout
 from stratckpt.storage.location import locate
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.weights.dtypes import BY_CODE
-from tests.support import DATA, ORACLE, ROOT
+from tests.support import ORACLE, ROOT, SHARED, needs_shared
 
-pytestmark = pytest.mark.oracle
+pytestmark = [pytest.mark.oracle, needs_shared]
 
-JOBS = sorted(path.name for path in (DATA / "jobs").iterdir())
+JOBS = """deepseek_dp2_mp2_ep4_opt deepseek_dp4_mp2_pp2_v2_ep2_opt deepseek_tiny_dp4_ep4_opt
+    moe_dp2_cp2_mp2_ep4_opt moe_dp4_mp2_ep4_opt moe_dp4_mp2_pp2_ep2_opt2 moe_dp8_ep8
+    qwen3_dp2_cp2_mp2_opt2 qwen3_dp2_mp2_pp2_v2_opt qwen3_dp2_mp4 qwen3_dp4_mp2_opt
+    qwen3_dp4_pp2_opt_tied""".split()
 
 
 def strategy_of(job):
-    return load_strategy(locate(DATA / "jobs" / job / "strategy"))
+    return load_strategy(locate(SHARED / "jobs" / job / "strategy"))
 
 
 @pytest.fixture(scope="module")
