@@ -20,7 +20,7 @@ PAIRS = [(a, b) for a, b in itertools.product(JOBS, repeat=2) if model_of(a) == 
 
 @pytest.mark.parametrize(("source", "target"), PAIRS)
 def test_every_setting_derives_from_every_other(source, target, tmp_path):
-    stratckpt.derive(strategy(source), tmp_path / "yaml.json", yaml_of(target))
+    cli("reshard", strategy(source), "--to", yaml_of(target), "-o", tmp_path / "yaml.json")
     assert entries(tmp_path / "yaml.json") == entries(strategy(target))
     cli("reshard", strategy(source), *flags_of(yaml_of(target)), "-o", tmp_path / "flags.json")
     assert entries(tmp_path / "flags.json") == entries(strategy(target))
@@ -79,6 +79,7 @@ def test_another_models_yaml_is_refused_as_the_target(tmp_path):
         (["--offset", "[[1],2]"], "expected a list"),
         (["--interleave", 2], "more than one stage"),
         (["--pp", 4, "--interleave", 2], "cannot fill"),
+        (["--dp", 8, "--devices", 16], "--devices is 16"),
     ],
 )
 def test_impossible_degrees_are_refused(flags, phrase, tmp_path):
