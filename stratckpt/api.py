@@ -9,7 +9,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Literal
 
 from stratckpt.checkpoint.workers import Workers
-from stratckpt.errors import StratckptError
+from stratckpt.errors import StratckptError, require_file_name
 from stratckpt.options import Degrees, Edits, Reading, StrPath
 from stratckpt.progress import Progress
 from stratckpt.results import (
@@ -103,6 +103,7 @@ def derive(
     from stratckpt.workflows.deriving import derive_strategy
     from stratckpt.workflows.merge import save_strategy
 
+    require_file_name(output)
     derived = derive_strategy(locate(source), reading, degrees, devices)
     written = save_strategy(derived.strategy, locate(output), form, pretty=pretty, force=force)
     return replace(written, derivation=derived.derivation)
@@ -146,6 +147,8 @@ def convert(
     from stratckpt.workflows.convert import Converter
     from stratckpt.writing.sequence import Execution
 
+    if not locate(source).is_dir():
+        require_file_name(output)
     shapes = None if shapes_from is None else locate(shapes_from)
     execution = Execution(Workers(memory, jobs), progress)
     converter = Converter(form, shapes, pretty, Reading(verify=verify), force, execution)
@@ -164,6 +167,7 @@ def merge(
     """Write the strategies of all pipeline stages as one file."""
     from stratckpt.workflows import merge as merging
 
+    require_file_name(output)
     return merging.merge_strategies(
         _paths(sources), locate(output), form, pretty=pretty, force=force
     )
@@ -186,6 +190,7 @@ def merge_weights(
     from stratckpt.workflows import merge as merging
     from stratckpt.writing.sequence import Execution
 
+    require_file_name(output)
     execution = Execution(Workers(memory, jobs), progress)
     return merging.merge_weights(
         locate(run), locate(output), form, reading, edits, execution, force=force

@@ -7,7 +7,6 @@ import typer
 
 from stratckpt.cli import options
 from stratckpt.cli.options import Format, Resources, option, with_groups
-from stratckpt.errors import require_file_name
 
 
 class Encoding(str, Enum):
@@ -57,10 +56,7 @@ def convert(
     from stratckpt import api
     from stratckpt.report.progress import progress_bar
     from stratckpt.report.written import print_written
-    from stratckpt.storage.location import locate
 
-    if not locate(source).is_dir():
-        require_file_name(output)
     with progress_bar() as progress:
         written = api.convert(
             source,

@@ -8,7 +8,6 @@ from stratckpt.cli import options
 from stratckpt.cli.convert import As, Output
 from stratckpt.cli.edits import edit_options
 from stratckpt.cli.options import Format, Resources, option, with_groups
-from stratckpt.errors import require_file_name
 from stratckpt.options import Edits, Reading
 
 
@@ -44,7 +43,6 @@ def merge(
     from stratckpt.report.progress import progress_bar
     from stratckpt.report.written import print_written
 
-    require_file_name(output)
     asked: Any = form and form.value  # Each function refuses the encodings that it cannot write.
     if not weights:
         if reading != Reading() or edits:

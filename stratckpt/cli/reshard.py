@@ -12,7 +12,7 @@ from stratckpt.cli import options
 from stratckpt.cli.edits import edit_options
 from stratckpt.cli.options import RESOURCES, TARGET, Format, Resources, option, with_groups
 from stratckpt.core.limits import MAX_DEVICES
-from stratckpt.errors import StratckptError, require_file_name
+from stratckpt.errors import StratckptError
 from stratckpt.options import Degrees, Edits, Reading
 
 _OUTPUT = "Writing"
@@ -196,7 +196,6 @@ def reshard(
             )
         if output is None:
             raise StratckptError("there is no output", hint="name a file with -o")
-        require_file_name(output)
         written = api.derive(
             source, output, target or Degrees(), force=force, reading=reading, devices=devices
         )

@@ -16,6 +16,7 @@ from stratckpt.jobs.parallelism import Parallelism, StagingError
 from stratckpt.jobs.yaml_values import JobError
 from stratckpt.models import Model, Trainer
 from stratckpt.models.sizes import Sizes, usual_keys
+from stratckpt.options import StrPath
 from stratckpt.results import FormName
 from stratckpt.storage.documents import parse_json, read_document
 from stratckpt.storage.location import Location, locate
@@ -170,3 +171,7 @@ class Job:
         if (legacy := self.config.count(keys.LEGACY_EXPERTS, 0, least=0)) > 1:
             experts = experts or legacy
         return Counts(layers, heads, kv_heads, experts)
+
+
+def read_job(name: StrPath | None) -> Job | None:
+    return None if name is None else Job.read(locate(name))

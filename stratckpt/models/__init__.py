@@ -1,6 +1,14 @@
 """What stratckpt knows of particular networks. Each family is one file of data in `families/`."""
 
 from stratckpt.models.family import Family, Trainer, Weight
-from stratckpt.models.model import Model, Parameter
+from stratckpt.models.model import NAMING_OPTIONS, ROW_ORDER_OPTIONS, Model, Parameter
 
-__all__ = ["Family", "Model", "Parameter", "Trainer", "Weight"]
+__all__ = [
+    "NAMING_OPTIONS",
+    "ROW_ORDER_OPTIONS",
+    "Family",
+    "Model",
+    "Parameter",
+    "Trainer",
+    "Weight",
+]

@@ -7,7 +7,13 @@ from typing import Any
 from stratckpt.core.box import Shape
 from stratckpt.errors import StratckptError
 from stratckpt.models.families import FAMILIES, family_named
-from stratckpt.models.model import Model, Parameter, options_shown
+from stratckpt.models.model import (
+    NAMING_OPTIONS,
+    ROW_ORDER_OPTIONS,
+    Model,
+    Parameter,
+    options_shown,
+)
 from stratckpt.models.sizes import usual_keys
 from stratckpt.text import some
 
@@ -26,8 +32,7 @@ _CARRIED = """max_position_embeddings rope_scaling bos_token_id eos_token_id
     pad_token_id""".split()
 POSITIONS = ("position_embedding_type", "extend_method")
 _SHOWN_BY_TENSORS = ("qkv_has_bias", "attn_proj_has_bias", "qk_layernorm")
-_NAMING = ("qkv_concat", "mla_qkv_concat", "use_contiguous_weight_layout_attention")
-OPTIONS = (*_NAMING, "use_interleaved_weight_layout_mlp", *_SHOWN_BY_TENSORS)
+OPTIONS = (*NAMING_OPTIONS, *ROW_ORDER_OPTIONS, *_SHOWN_BY_TENSORS)
 """Those of a job that choose names and row orders."""
 REMEMBERED = (*_SIZES, *_BEHAVIOUR, *_CARRIED, "tie_word_embeddings", "num_nextn_predict_layers")
 

@@ -11,6 +11,10 @@ from stratckpt.models.families import FAMILIES, family_named
 from stratckpt.models.family import Family, Trainer, Weight
 from stratckpt.models.sizes import Sizes, UnknownSizeError, usual_keys
 
+NAMING_OPTIONS = ("qkv_concat", "mla_qkv_concat")
+"""A job's keys that choose whether weights are fused, and so their names."""
+ROW_ORDER_OPTIONS = ("use_contiguous_weight_layout_attention", "use_interleaved_weight_layout_mlp")
+
 MTP_PREFIX = "mtp.layers"
 MTP_LAYER = "transformer_layer"
 _IN_LAYER = re.compile(r"([a-z]+\.layers)\.([0-9]{1,9})\.(.*)", re.DOTALL)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from stratckpt.core.box import Shape
-from stratckpt.operators.call import OperandCuts
+from stratckpt.core.cuts import OperandCuts
 from stratckpt.operators.errors import CaseError, Refused
 
 

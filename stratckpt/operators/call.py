@@ -5,12 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stratckpt.core.box import Shape
+from stratckpt.core.cuts import OperatorCuts
 from stratckpt.operators.cluster import Cluster
-
-OperandCuts = tuple[int, ...]
-"""How many parts each dim of one tensor is cut into."""
-OperatorCuts = tuple[OperandCuts, ...]
-"""An operator's strategy: the cuts of each input."""
 
 
 @dataclass(frozen=True)

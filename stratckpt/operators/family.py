@@ -10,9 +10,10 @@ from pkgutil import iter_modules
 from typing import ClassVar
 
 from stratckpt.core.box import Shape
+from stratckpt.core.cuts import OperatorCuts
 from stratckpt.core.layout import UNCUT, Layout
 from stratckpt.core.mesh import Mesh
-from stratckpt.operators.call import Call, OperatorCuts, spelled
+from stratckpt.operators.call import Call, spelled
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.graph import GraphBuilder, Value
 from stratckpt.operators.names import Naming

@@ -6,9 +6,10 @@ from difflib import get_close_matches
 from functools import lru_cache
 from math import lcm
 
+from stratckpt.core.cuts import OperatorCuts
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
-from stratckpt.operators.call import Call, OperatorCuts, as_strategy
+from stratckpt.operators.call import Call, as_strategy
 from stratckpt.operators.cluster import CLUSTER_SIZES, Cluster, is_cluster_size
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.family import REPEATS_LAST, Family, check_arity, families

@@ -108,6 +108,8 @@ class Plan:
     """Written once every task is finished."""
     unseen_stages: Collection[int] = ()
     """Stages that this machine cannot plan in full, as it sees only a part of the source."""
+    advisory: Collection[str] = ()
+    """Documents that name the output's own path, which may differ between machines."""
 
     @property
     def weight_names(self) -> list[str]:

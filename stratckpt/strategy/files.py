@@ -6,12 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stratckpt.core.cuts import OperatorCuts
 from stratckpt.storage.location import Location
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import counted
-
-Cuts = tuple[tuple[int, ...], ...]
-"""An operator's strategy: per input, the number of parts on each dim."""
 
 TABLE_LOOKUPS = ("Gather", "GatherV2", "SparseGatherV2", "EmbeddingLookup")
 PIPELINE_LINKS = ("Send", "Receive")
@@ -23,7 +21,7 @@ _RANK_IN_NAME = re.compile(r"rank_?([0-9]{1,7})")
 class Operator(NamedTuple):
     name: str
     stage: int
-    cuts: Cuts
+    cuts: OperatorCuts
 
     @property
     def primitive(self) -> str:

@@ -8,13 +8,14 @@ from itertools import islice
 from math import prod
 from typing import Any
 
+from stratckpt.core.cuts import OperatorCuts
 from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.core.mesh import LayoutError
 from stratckpt.core.names import is_accumulator, parameter_of
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, Problem
 from stratckpt.storage.location import Location
-from stratckpt.strategy.files import Cuts, Operator, Parameter, StrategyFile
+from stratckpt.strategy.files import Operator, Parameter, StrategyFile
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import counted, numbered
 
@@ -26,7 +27,7 @@ _MERGED_SAVE_COUNT = 1
 class Stage:
     number: int
     parameters: dict[str, LayoutSpec] = field(default_factory=dict)
-    operators: dict[str, Cuts] = field(default_factory=dict)
+    operators: dict[str, OperatorCuts] = field(default_factory=dict)
     path: Location = Location()
     """The first file that describes this stage."""
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.errors import StratckptError
-from stratckpt.models import Model
+from stratckpt.models import NAMING_OPTIONS, Model
 from stratckpt.models.huggingface import HEAD, mtp_copies
 from stratckpt.models.model import MTP_PREFIX
 from stratckpt.views.building import renamed
@@ -13,8 +13,6 @@ from stratckpt.views.edits import parameter_names
 from stratckpt.views.fusion import Fusion
 from stratckpt.views.hub import refuse_unmapped, require_shapes
 from stratckpt.views.segments import default_groups, shapes_of, taken_apart
-
-_NAMING = ("qkv_concat", "mla_qkv_concat")
 
 
 def exported(source: Checkpoint, model: Model, fusion: Fusion) -> tuple[Checkpoint, Model]:
@@ -57,7 +55,7 @@ def checked_as_is(source: Checkpoint, model: Model) -> tuple[Checkpoint, Model]:
 
 def _as_run(model: Model, named: Model, names: Collection[str]) -> Model:
     """With the trainer and the options that the run's names show."""
-    keys = {option: named.holds(option) for option in _NAMING}
+    keys = {option: named.holds(option) for option in NAMING_OPTIONS}
     keys["qk_layernorm"] = any(".self_attention.k" in name for name in names)
     if not named.holds("tie_word_embeddings"):
         keys["tie_word_embeddings"] = False

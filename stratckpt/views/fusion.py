@@ -15,7 +15,7 @@ from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.core import names
 from stratckpt.core.layout import Layout
 from stratckpt.errors import StratckptError, warn
-from stratckpt.models import Model, Weight
+from stratckpt.models import ROW_ORDER_OPTIONS, Model, Weight
 from stratckpt.options import Reading
 from stratckpt.text import some
 from stratckpt.views.building import joined, split
@@ -28,7 +28,6 @@ _LOOKS_FUSED = re.compile(
     r"(^|[._])(qkv|query_key_value|gate_hidden|gate_up|linear_fc1|dense_h_to_4h)($|[._])"
 )
 _RATIO = re.compile(r"[1-9][0-9]{0,8}(:[1-9][0-9]{0,8})+")
-_ORDER_KEYS = ("use_contiguous_weight_layout_attention", "use_interleaved_weight_layout_mlp")
 WHICH_MODELS = (
     "Rows are grouped per model-parallel rank, and need --fused 'GLOB=RATIO' (heads:kv_heads:"
     "kv_heads, or 1:1 for gate and up), in: Llama's w_qkv and w_gate_hidden in MindFormers 1.2 and "
@@ -140,7 +139,7 @@ class Fusion:
         model = self.saved or self._named
         if not (weight and model) or model.family.is_legacy:
             return None
-        is_recent = self.has_present_defaults or any(key in model.given for key in _ORDER_KEYS)
+        is_recent = self.has_present_defaults or model.given.keys() & set(ROW_ORDER_OPTIONS)
         return _order_in(model, weight) if is_recent or self.is_pynative else None
 
     def _new_order(self, name: str, weight: Weight | None) -> Ratio | None:

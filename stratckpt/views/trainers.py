@@ -9,7 +9,7 @@ from dataclasses import replace
 from stratckpt.checkpoint.checks.coverage import require_seen
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.errors import StratckptError, warn
-from stratckpt.models import Model, Parameter, Trainer
+from stratckpt.models import NAMING_OPTIONS, Model, Parameter, Trainer
 from stratckpt.models.huggingface import segments_of
 from stratckpt.text import some
 from stratckpt.views.building import renamed
@@ -17,7 +17,6 @@ from stratckpt.views.fusion import Fusion
 from stratckpt.views.hub import require_shapes
 from stratckpt.views.segments import assembled, default_groups, restacked, taken_apart
 
-_NAMING = ("qkv_concat", "mla_qkv_concat")
 _MASTER = "main_param."
 
 
@@ -26,9 +25,9 @@ def as_saved(source: Checkpoint, wanted: Model, trainer: Trainer) -> Model | Non
     named = Model.from_names(source.names)
     if named is None or named.family.layer_prefix != wanted.family.layer_prefix:
         return None
-    shown = {option: named.keys[option] for option in _NAMING if option in named.given}
+    shown = {option: named.keys[option] for option in NAMING_OPTIONS if option in named.given}
     model = replace(wanted.with_keys(shown), trainer=trainer)
-    is_same = all(model.holds(word) == wanted.holds(word) for word in ("pynative", *_NAMING))
+    is_same = all(model.holds(word) == wanted.holds(word) for word in ("pynative", *NAMING_OPTIONS))
     return None if is_same else model
 
 

@@ -9,7 +9,7 @@ from stratckpt.jobs.constraints import uneven_heads
 from stratckpt.jobs.derivation.derive import Derived, Deriver
 from stratckpt.jobs.derivation.inventory import Inventory
 from stratckpt.jobs.evidence import Evidence, evidence_of
-from stratckpt.jobs.job import Job, is_job
+from stratckpt.jobs.job import Job, is_job, read_job
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Model
 from stratckpt.operators.cluster import CLUSTER_SIZES, is_cluster_size
@@ -57,10 +57,6 @@ class Described:
     def note_doubt(self) -> None:
         if self.evidence.rivals:
             warn(f"{self.outline.strategy.path}: {self.evidence.doubt}. --config settles it")
-
-
-def read_job(name: StrPath | None) -> Job | None:
-    return None if name is None else Job.read(locate(name))
 
 
 def read_target(

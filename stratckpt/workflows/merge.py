@@ -6,6 +6,7 @@ from stratckpt.checkpoint.assembly import extra_ranks
 from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.form import Request
 from stratckpt.forms.opening import SINGLE, has_weights, open_run, saved_ranks
+from stratckpt.jobs.job import read_job
 from stratckpt.options import Edits, Reading
 from stratckpt.planning.plan import note_strings
 from stratckpt.planning.targeting import Targeting
@@ -68,7 +69,7 @@ def merge_weights(
 ) -> Written:
     source = open_run(run, reading)
     file_format = weight_format_for(output, asked, source.format)
-    viewed = view(source, reading, edits, Models())
+    viewed = view(source, reading, edits, Models.of(source, read_job(reading.config)))
     assignment = Targeting(viewed.checkpoint, reading, viewed.fusion).unsharded()
     viewed.fusion.require_fused_order()
     note_strings(source.strings, file_format)

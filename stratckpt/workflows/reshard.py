@@ -79,7 +79,8 @@ def reshard(
     )
     plan = form.plan(request)
     advice = target.advice(tensors, placed, output)
-    plan = replace(plan, opening={**plan.opening, **viewed.documents, **advice.documents})
+    opening = {**plan.opening, **viewed.documents, **advice.documents}
+    plan = replace(plan, opening=opening, advisory=[*advice.documents])
     setting = placed.parallelism.setting if form.is_sharded else _WHOLE
     result = write_folder(source, request, plan, output, reading, writing, execution, setting)
     return replace(
@@ -95,7 +96,7 @@ def reshard(
 def _view(
     source: Checkpoint, target: Target, reading: Reading, writing: Writing, output: Location | None
 ) -> Viewed:
-    models = Models(target.saved_model, target.wanted_model, target.has_present_defaults)
+    models = replace(Models.of(source, target.saved_job), wanted=target.wanted_model)
     if target.form != "huggingface":
         return view(source, reading, writing.edits, models)
     if output and writing.model and output.resolve() == writing.model.resolve():

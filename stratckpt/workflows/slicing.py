@@ -16,6 +16,7 @@ from stratckpt.core.box import Box
 from stratckpt.core.names import natural_order
 from stratckpt.errors import StratckptError, as_stratckpt_error
 from stratckpt.forms.opening import open_run
+from stratckpt.jobs.job import read_job
 from stratckpt.options import Edits, Reading
 from stratckpt.progress import Progress
 from stratckpt.storage.location import Location
@@ -166,4 +167,8 @@ class Run(Mapping[str, RunTensor]):
 
 def open_for_slicing(path: Location, reading: Reading) -> Run:
     source = open_run(path, reading)
-    return Run(source, view(source, reading, Edits(), Models()).checkpoint, reading)
+    return Run(
+        source,
+        view(source, reading, Edits(), Models.of(source, read_job(reading.config))).checkpoint,
+        reading,
+    )

@@ -11,7 +11,7 @@ from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
 from stratckpt.forms.opening import form_named
 from stratckpt.jobs import keys, progress
 from stratckpt.jobs.evidence import RECORD_TOPIC, STACKED_EXPERTS, Evidence, evidence_of
-from stratckpt.jobs.job import Job
+from stratckpt.jobs.job import Job, read_job
 from stratckpt.jobs.launch import JOB_FILE, Handover
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Model
@@ -20,7 +20,7 @@ from stratckpt.results import Derivation, FormName
 from stratckpt.storage.location import Location
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Strategy
-from stratckpt.workflows.deriving import derive, note_device_count, read_job, read_target
+from stratckpt.workflows.deriving import derive, note_device_count, read_target
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,8 @@ class Target:
         return self.to if isinstance(self.to, Job) else self.saved_job
 
     @cached_property
-    def saved_model(self) -> Model | None:
-        return self.saved_job.model_among(self.source.names) if self.saved_job else None
-
-    @cached_property
     def wanted_model(self) -> Model | None:
         return self.job.model_among(self.source.names) if self.job else None
-
-    @property
-    def has_present_defaults(self) -> bool:
-        """Whether the saved job is one that only MindFormers 1.7 and later can run."""
-        return self.saved_job is not None and self.saved_job.is_recent
 
     @cached_property
     def form(self) -> FormName:
@@ -169,9 +160,9 @@ class Target:
             samples=progress.samples_seen(run, new.trainer, batch_size),
         )
         folder = form_named(form).load_path(output or Location())
+        if folder.store.is_remote:
+            warn("MindFormers loads from a disk: copy the output to one, and change the load path")
         if self.job and self.job.trainer == new.trainer:
-            if folder.store.is_remote:
-                warn(f"MindFormers loads from a disk: copy the output, and change its {JOB_FILE}")
             text = handover.job_text(self.job, str(folder.resolve()))
             return Advice(handover.resumes, text.encode())
         model = Model.from_names(run.names)

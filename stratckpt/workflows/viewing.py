@@ -13,7 +13,9 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.view import View
 from stratckpt.core.patterns import fold
 from stratckpt.errors import StratckptError, warn
+from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
 from stratckpt.forms.huggingface import CONFIG, companions, config_path, encoded, read_config
+from stratckpt.jobs.job import Job
 from stratckpt.models import Model, Trainer, huggingface
 from stratckpt.options import Edits, Reading
 from stratckpt.storage.location import Location
@@ -34,6 +36,12 @@ class Models:
     wanted: Model | None = None
     has_present_defaults: bool = False
     """Whether the saved job is one that only MindFormers 1.7 and later can run."""
+
+    @classmethod
+    def of(cls, source: Checkpoint, saved_job: Job | None) -> "Models":
+        if saved_job is None:
+            return cls()
+        return cls(saved_job.model_among(source.names), has_present_defaults=saved_job.is_recent)
 
 
 @dataclass(frozen=True)
@@ -137,7 +145,7 @@ def _chosen(
     run = source.from_first_copies(all_tensors=reading.replicas == "first")
     new = editing.new_names(run, edits) if edits.include or edits.exclude or edits.rename else {}
     # MindFormers has saved Checkpoint 2.0 only since 1.8, but stratckpt writes it from any source.
-    is_recent = source.kind == "Checkpoint 2.0" and "fused" not in source.recorded
+    is_recent = source.kind == CHECKPOINT2 and "fused" not in source.recorded
     fusion = Fusion(
         source,
         reading,

@@ -108,10 +108,11 @@ def _plan_facts(source: Checkpoint, plan: Plan) -> dict[str, str]:
     listed = source.strategy.entries() if source.strategy else ()
     layouts = sorted((stage.number, name, of_layout(spec.layout)) for stage, name, spec in listed)
     of_document = cache(digest)  # A stage's ranks have equal strategy files.
+    documents = {name: data for name, data in plan.documents.items() if name not in plan.advisory}
     facts = {
         "source": [source.step, source.restart, source.prefix, layouts],
         "files": plan.weight_names,
-        "documents": sorted((name, of_document(data)) for name, data in plan.documents.items()),
+        "documents": sorted((name, of_document(data)) for name, data in documents.items()),
         **{f"stage {stage}": files for stage, files in by_stage.items()},
     }
     return {key: digest(value)[:16] for key, value in facts.items()}

@@ -121,5 +121,5 @@ def test_a_vocabulary_is_padded_with_zeros_and_trimmed_again(merged, tmp_path):
 def test_a_vocabulary_must_be_unambiguous(tmp_path):
     tensors = {"embed.weight": counting(8, 2), "head.weight": counting(3, 2)}
     source = naive.save(tmp_path / "m.ckpt", tensors)
-    with pytest.raises(StratckptError, match="vocab= cannot tell"):
+    with pytest.raises(StratckptError, match="cannot tell which rows"):
         stratckpt.merge_weights(source, tmp_path / "w.ckpt", edits=Edits(vocab=9))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from stratckpt.core import names
+from stratckpt.core.cuts import OperatorCuts
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.core.patterns import fold
@@ -16,7 +17,6 @@ from stratckpt.jobs.derivation.rescaling import UnknownRoleError
 from stratckpt.jobs.evidence import STACKED_EXPERTS
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Weight
-from stratckpt.strategy.files import Cuts
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import some
 
@@ -28,7 +28,7 @@ _USE_THE_COMPILER = "keep that degree, or give the compiler's strategy with --to
 class Cut:
     spec: LayoutSpec | None
     """None for a buffer that the trainer gives no layout."""
-    operators: list[Cuts]
+    operators: list[OperatorCuts]
     """For the operators that the template names for the parameter, in their order."""
     template: int = 0
     """Which of the inventory's strategies that is."""
@@ -81,7 +81,7 @@ class Cutting:
         template = self._template if kind.specs[self._template] else 0
         if by_role and not self._is_rescaled(kind, template):
             layout, template = by_role, 0
-            operators: list[Cuts] = [() for _ in self.inventory.operators[0][kind.names[0]]]
+            operators: list[OperatorCuts] = [() for _ in self.inventory.operators[0][kind.names[0]]]
             if kind.role and kind.role.cut_unless_vocab_emb_dp and not self.inventory.job:
                 self._assumed["vocab_emb_dp is True, the default; --config says otherwise"] = None
         else:
@@ -121,7 +121,9 @@ class Cutting:
             return 1
         return 0
 
-    def _rescaled(self, kind: Kind, template: int, is_tied_copy: bool) -> tuple[Layout, list[Cuts]]:
+    def _rescaled(
+        self, kind: Kind, template: int, is_tied_copy: bool
+    ) -> tuple[Layout, list[OperatorCuts]]:
         name, old, new = kind.names[0], self.olds[template].mesh, self.new.mesh
         self._require_example(kind, template)
         spec = kind.specs[template][-1 if is_tied_copy else 0]

@@ -17,12 +17,13 @@ from dataclasses import replace
 from functools import lru_cache
 from math import prod
 
+from stratckpt.core.cuts import OperatorCuts
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import Mesh
 from stratckpt.errors import StratckptError
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.operators import Refused, possible_input_layouts
-from stratckpt.strategy.files import PIPELINE_LINKS, TABLE_LOOKUPS, Cuts, Operator
+from stratckpt.strategy.files import PIPELINE_LINKS, TABLE_LOOKUPS, Operator
 
 
 class UnknownRoleError(StratckptError):
@@ -31,7 +32,7 @@ class UnknownRoleError(StratckptError):
 
 def rescale(
     layout: Layout, operators: Sequence[Operator], old: Parallelism, new: Parallelism
-) -> tuple[Layout, list[Cuts]]:
+) -> tuple[Layout, list[OperatorCuts]]:
     """A parameter's layout, and the cuts of the operators that take it."""
     rescaled = rescale_layout(layout, old, new)
     cuts = [rescale_operator(operator, layout, old, new) for operator in operators]
@@ -132,7 +133,7 @@ def weight_input(operator: Operator, layout: Layout | None) -> int:
 
 def rescale_operator(
     operator: Operator, layout: Layout | None, old: Parallelism, new: Parallelism
-) -> Cuts:
+) -> OperatorCuts:
     """`layout` is that of the operator's parameter."""
     if old == new:
         return operator.cuts
@@ -163,7 +164,7 @@ def rescale_operator(
 
 
 @lru_cache(maxsize=4096)
-def _infer_again(primitive: str, cuts: Cuts, weight: int, by_roles: Layout) -> Layout:
+def _infer_again(primitive: str, cuts: OperatorCuts, weight: int, by_roles: Layout) -> Layout:
     """The layout that the compiler gives the weight of a rescaled operator.
 
     A strategy omits attributes such as transposes, so `by_roles` picks among their outcomes. It

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from stratckpt.core.box import Shape
-from stratckpt.operators.call import Call, OperandCuts, OperatorCuts
+from stratckpt.core.cuts import OperandCuts, OperatorCuts
+from stratckpt.operators.call import Call
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.families.convolution import Conv2D
 from stratckpt.operators.graph import resized

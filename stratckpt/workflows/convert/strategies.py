@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.checkpoint.shapes import with_shapes
+from stratckpt.core.names import natural_order
 from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import Severity
 from stratckpt.options import Reading
@@ -60,7 +61,9 @@ class Encoder:
             warn(message)
         _note_errors(source, list(map(reader.read, names)))
         nothing = Checkpoint(source, "strategies", {}, {})
-        plan, reading = Plan((), encoded), Reading()
+        # The last stage is written first, since a folder that lacks only that one looks whole.
+        last_first = sorted(encoded, key=natural_order, reverse=True)
+        plan, reading = Plan((), {name: encoded[name] for name in last_first}), Reading()
         folder = OutputFolder(
             output, nothing, plan, (), about={}, reading=reading, force=self.force
         )

@@ -11,7 +11,7 @@ from stratckpt.jobs import keys
 from stratckpt.jobs.constraints import obstacles
 from stratckpt.jobs.evidence import Evidence
 from stratckpt.jobs.job import Job, is_job
-from stratckpt.models import Model
+from stratckpt.models import NAMING_OPTIONS, Model
 from stratckpt.options import Reading
 from stratckpt.results import Change, FormName, StrategyDiff, Verdict
 from stratckpt.storage.location import Location
@@ -19,7 +19,6 @@ from stratckpt.workflows.deriving import Described, deriver_for
 from stratckpt.workflows.diff.strategies import compare_strategies
 
 Side = tuple[Location, Reading]
-_NAMING = ("qkv_concat", "mla_qkv_concat")
 
 
 def compare_jobs(a: Side, b: Side, glob: str | None, devices: int | None) -> StrategyDiff:
@@ -106,7 +105,7 @@ def _is_spelt_otherwise(first: Described, job: Job) -> bool:
     if first.evidence.parallelism.trainer != job.trainer:
         return True
     named = Model.from_names(first.outline.parameters)
-    shown = [option for option in _NAMING if named and option in named.given]
+    shown = [option for option in NAMING_OPTIONS if named and option in named.given]
     return bool(named and job.model and any(named.holds(x) != job.model.holds(x) for x in shown))
 
 

@@ -5,10 +5,11 @@ from typing import Any, Literal, TypeVar
 
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core import names
+from stratckpt.core.cuts import OperatorCuts
 from stratckpt.core.layout import Layout
 from stratckpt.models import Model
 from stratckpt.results import Change, StrategyDiff
-from stratckpt.strategy.files import Cuts, Operator
+from stratckpt.strategy.files import Operator
 from stratckpt.strategy.model import Strategy
 from stratckpt.strategy.spec import LayoutSpec, aligned
 from stratckpt.text import dims
@@ -120,8 +121,8 @@ def _manual(spec: LayoutSpec) -> str:
     return f"{text}, {spec.field} fields" if spec.field else text
 
 
-def _operators(strategy: Strategy) -> dict[str, dict[int, Cuts]]:
-    found: dict[str, dict[int, Cuts]] = {}
+def _operators(strategy: Strategy) -> dict[str, dict[int, OperatorCuts]]:
+    found: dict[str, dict[int, OperatorCuts]] = {}
     for name, stage, cuts in strategy.operators():
         primitive, joint, rest = name.partition("_")
         name = _RENAMED_PRIMITIVES.get(primitive, primitive) + joint + rest

@@ -17,6 +17,7 @@ from stratckpt.core.box import Box
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault
 from stratckpt.forms.opening import open_run
+from stratckpt.jobs.job import read_job
 from stratckpt.models import Model
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Edits, Reading
@@ -73,6 +74,7 @@ def compare_values(
     if a is not saved[0] or b is not saved[1]:  # Hugging Face has no counters or optimizer state.
         chosen = chosen & (_weight_names(a) | _weight_names(b))
     differences = [found for name in chosen if (found := _by_headers(name, a, b))]
+    differences += _between_extras(a, b, glob)
     settled = {difference.name for difference in differences}
     pairs = [
         (a.tensors[name].from_first_copies(), b.tensors[name].from_first_copies())
@@ -104,7 +106,7 @@ def compare_values(
 def _translated(run: Checkpoint, reading: Reading) -> Checkpoint:
     """With --names, a side that has Hugging Face's names is seen under MindFormers'."""
     if reading.names and has_huggingface_names(run.names):
-        return view(run, reading, Edits(), Models()).checkpoint
+        return view(run, reading, Edits(), Models.of(run, read_job(reading.config))).checkpoint
     return run
 
 
@@ -129,6 +131,14 @@ def _by_headers(name: str, a: Checkpoint, b: Checkpoint) -> TensorDiff | None:
     if x.dtype != y.dtype:
         return TensorDiff(name, "dtype", f"{x.dtype.name} → {y.dtype.name}")
     return None
+
+
+def _between_extras(a: Checkpoint, b: Checkpoint, glob: str | None) -> Iterator[TensorDiff]:
+    """Checkpoint 2.0's figures that are not tensors. Other forms have no place for them."""
+    shared = a.extras.keys() & b.extras.keys()
+    for name in shared - (a.tensors.keys() & b.tensors.keys()):
+        if a.extras[name] != b.extras[name] and (glob is None or names.selects(glob, name, shared)):
+            yield TensorDiff(name, "values", f"{a.extras[name]} → {b.extras[name]}", 1)
 
 
 def _weight_names(run: Checkpoint) -> frozenset[str]:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
+from stratckpt.core.cuts import OperatorCuts
 from stratckpt.core.layout import Layout
 from stratckpt.core.limits import MAX_DEVICES, MAX_DIMS
 from stratckpt.findings import Problem
 from stratckpt.operators import Refused, possible_input_layouts
-from stratckpt.strategy.files import Cuts, Operator
+from stratckpt.strategy.files import Operator
 from stratckpt.workflows.validate.rules.layouts import layout_of
 from stratckpt.workflows.validate.rules.stages import STAGES, Stages
 
@@ -91,7 +92,7 @@ def _stage_devices(stages: Stages) -> int | None:
     return devices if 0 < devices <= MAX_DEVICES else None
 
 
-def _misfit(strategy: Cuts, devices: int | None) -> int | None:
+def _misfit(strategy: OperatorCuts, devices: int | None) -> int | None:
     """The first input whose cuts do not fit."""
     for number, cuts in enumerate(strategy):
         parts = prod(cuts) if len(cuts) <= MAX_DIMS else 0
