@@ -4,8 +4,9 @@ BIN := .venv/bin
 .PHONY: demo test lint descriptors
 
 demo: .venv/installed
-	$(BIN)/stratckpt reshard examples/dp2_mp4_opt --dp 2 --mp 2 --pp 2 -o build/demo --force
-	$(BIN)/stratckpt diff --values examples/dp2_mp4_opt build/demo
+	$(BIN)/stratckpt reshard examples/qwen3_moe/output --config examples/qwen3_moe/job.yaml \
+		--dp 6 --ep 4 -o build/demo --force
+	$(BIN)/stratckpt diff --values examples/qwen3_moe/output build/demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n auto
