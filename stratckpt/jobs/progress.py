@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from stratckpt.checkpoint.checks.resuming import lacked_adam_moment, partial_optimizer_state
 from stratckpt.checkpoint.counters import GLOBAL_STEP, counter_tensor, whole_number
 from stratckpt.checkpoint.model import Checkpoint, Step
-from stratckpt.errors import StratckptError
+from stratckpt.errors import StratckptError, warn
 from stratckpt.jobs import keys
 from stratckpt.jobs.job import Job
 from stratckpt.models import Trainer
@@ -19,7 +20,13 @@ def global_step(run: Checkpoint) -> int | None:
 
 def can_resume(run: Checkpoint) -> bool:
     has_step = run.step not in (None, Step(0, 0)) or bool(whole_number(run, "step_num"))
-    return has_step and run.has_optimizer_state
+    if not (has_step and run.has_optimizer_state):
+        return False
+    faults = [problem.message for problem in partial_optimizer_state(run)]
+    faults += [f"it has no {moment}"] if (moment := lacked_adam_moment(run)) else []
+    if faults:
+        warn(f"no job can resume from the output: {faults[0]}")
+    return not faults
 
 
 def samples_seen(run: Checkpoint, trainer: Trainer, batch_size: int | None) -> int | None:

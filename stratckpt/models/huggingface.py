@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from stratckpt.core.box import Shape
-from stratckpt.errors import StratckptError
+from stratckpt.errors import StratckptError, warn
 from stratckpt.models.families import FAMILIES, family_named
 from stratckpt.models.model import (
     NAMING_OPTIONS,
@@ -29,7 +29,7 @@ _BEHAVIOUR = """rope_theta rms_norm_eps hidden_act num_experts_per_tok norm_topk
     topk_group routed_scaling_factor""".split()
 """Keys that no tensor shows, yet that change what the model computes."""
 _CARRIED = """max_position_embeddings rope_scaling bos_token_id eos_token_id
-    pad_token_id""".split()
+    pad_token_id sliding_window use_sliding_window max_window_layers""".split()
 POSITIONS = ("position_embedding_type", "extend_method")
 _SHOWN_BY_TENSORS = ("qkv_has_bias", "attn_proj_has_bias", "qk_layernorm")
 OPTIONS = (*NAMING_OPTIONS, *ROW_ORDER_OPTIONS, *_SHOWN_BY_TENSORS)
@@ -70,12 +70,6 @@ def mtp_copies(model: Model) -> dict[str, str]:
 
 def model_of(config: Config, where: object) -> Model:
     """Either spelling of config.json. Raises for a model that the tables would get wrong."""
-    rope = config.get("rope_parameters")
-    theta = (
-        {"rope_theta": rope["rope_theta"]}
-        if isinstance(rope, dict) and "rope_theta" in rope
-        else {}
-    )
     if not (family := family_named(config.get("model_type"))):
         raise StratckptError(
             f"the model_type {config.get('model_type')!r:.60} is not a known family",
@@ -90,7 +84,7 @@ def model_of(config: Config, where: object) -> Model:
                 f"{refusal.reason}",
                 where=where,
             )
-    return Model(family, usual_keys({**config, **theta}))
+    return Model(family, usual_keys({**config, **_older_rope_keys(config)}))
 
 
 def with_options_shown(model: Model, names: Collection[str]) -> Model:
@@ -102,6 +96,16 @@ def with_options_shown(model: Model, names: Collection[str]) -> Model:
     mtp_layers = max(last + 1 - model.sizes.layers, 0) if "eh_proj.weight" in tails else 0
     options = {option: shown.get(option, False) for option in _SHOWN_BY_TENSORS}
     return model.with_keys({**options, "num_nextn_predict_layers": mtp_layers})
+
+
+def as_transformers_builds(model: Model) -> dict[str, bool]:
+    """The options that config.json settles, whatever tensors there are."""
+    has_biases = model.holds("qkv_has_bias")
+    return {
+        "qkv_has_bias": has_biases,
+        "attn_proj_has_bias": has_biases and model.family.name == "llama",
+        **({"qk_layernorm": True} if "kv_lora_rank" in model.family.defaults else {}),
+    }
 
 
 def misreadings(config: Config) -> Iterator[str]:
@@ -128,6 +132,12 @@ def behaviour_differences(ours: Model, theirs: Model) -> list[str]:
     ]
 
 
+def behaviour_of(job: Model) -> dict[str, Any]:
+    """What it computes with. Without its config.json, only what it states is known."""
+    keys = job.keys if job.has_default_sizes else job.given
+    return {key: keys[key] for key in _BEHAVIOUR if key in keys}
+
+
 def require_exportable(job: Model) -> None:
     for key, only in job.family.export_defaults.items():
         if (value := job.keys.get(key)) not in (None, only):
@@ -140,11 +150,9 @@ def require_exportable(job: Model) -> None:
 def config_from_job(job: Model) -> dict[str, Any]:
     """For a run that has no config.json to start from."""
     keys, family = job.keys, job.family
-    scalings = map(keys.get, POSITIONS)
-    scaled = [scaling for scaling in scalings if scaling not in (None, "None", "rope")]
-    if scaled and not keys.get("rope_scaling"):
+    if (scaled := _scalings(job)) and not keys.get("rope_scaling"):
         raise StratckptError(
-            f"the job's positions are {some(list(map(str, scaled)))}, which only a config.json "
+            f"the job's positions are {some(scaled)}, which only a config.json "
             "can state for Hugging Face",
             hint="give --model",
         )
@@ -157,13 +165,23 @@ def config_from_job(job: Model) -> dict[str, Any]:
     return {"architectures": [family.architecture], "model_type": family.name, **config}
 
 
-def config_for(base: Config, model: Model, job: Model | None, dtype: str) -> dict[str, Any]:
-    """`base`, made true of `model`'s tensors and of what the `job` that trained them stated."""
+def note_positions(job: Model, model: Model) -> None:
+    """The two libraries spell scaled positions too differently to translate."""
+    ours, theirs = job.given.get("rope_scaling"), model.given.get("rope_scaling")
+    if (ours and ours != theirs) or (_scalings(job) and not theirs):
+        warn(
+            f"the job scales its positions by {ours or some(_scalings(job))}, and config.json "
+            f"keeps the rope_scaling of --model ({theirs or 'none'}): correct it if need be"
+        )
+
+
+def config_for(base: Config, model: Model, behaviour: Config, dtype: str) -> dict[str, Any]:
+    """`base`, made true of `model`'s tensors and of the `behaviour` that they were trained with."""
     config = {key: value for key, value in base.items() if key != "quantization_config"}
     config.setdefault("architectures", [model.family.architecture])
-    stated = {key: job.given[key] for key in _BEHAVIOUR if key in job.given} if job else {}
-    for key, value in stated.items():
-        if key in model.family.defaults and value != model.keys[key]:
+    for key in (key for key in _BEHAVIOUR if key in behaviour and key in model.family.defaults):
+        if (value := behaviour[key]) != model.keys[key]:
+            warn(f"config.json gets the job's {key}, {value}, in place of {model.keys[key]}")
             config[key] = value
             if key == "rope_theta" and isinstance(rope := config.get("rope_parameters"), dict):
                 config["rope_parameters"] = {**rope, key: value}
@@ -174,6 +192,20 @@ def config_for(base: Config, model: Model, job: Model | None, dtype: str) -> dic
     # transformers casts the weights to this as it loads them.
     spellings = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
     return config | dict.fromkeys(spellings, dtype)
+
+
+def _older_rope_keys(config: Config) -> dict[str, Any]:
+    """transformers 5's `rope_parameters`, as `rope_theta` and `rope_scaling`."""
+    if not isinstance(rope := config.get("rope_parameters"), dict):
+        return {}
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    keys = {"rope_scaling": scaling} if rope.get("rope_type", "default") != "default" else {}
+    return keys | ({"rope_theta": rope["rope_theta"]} if "rope_theta" in rope else {})
+
+
+def _scalings(job: Model) -> list[str]:
+    kinds = map(job.keys.get, POSITIONS)
+    return [str(kind) for kind in kinds if kind not in (None, "None", "rope")]
 
 
 def _spelt_for(model_type: str, key: str) -> str:

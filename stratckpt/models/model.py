@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from stratckpt.core.box import Shape
+from stratckpt.errors import StratckptError
 from stratckpt.models.families import FAMILIES, family_named
 from stratckpt.models.family import Family, Trainer, Weight
 from stratckpt.models.sizes import Sizes, UnknownSizeError, usual_keys
@@ -126,6 +127,15 @@ class Model:
 
     def require_parameters(self) -> dict[str, Parameter]:
         return self._parameters
+
+    def require_same_heads(self, other: "Model", ours: str, theirs: str) -> None:
+        """Other head counts can give equal shapes, with q, k and v in other rows."""
+        a, b = (model.given.get("num_attention_heads") for model in (self, other))
+        if a and b and a != b:
+            raise StratckptError(
+                f"{ours} has {a!r:.20} attention heads, and {theirs} has {b!r:.20}",
+                hint="check that both are one model's",
+            )
 
     def keeps_float32(self, weight: Weight) -> bool:
         return self.holds(weight.float32_when)

@@ -33,7 +33,9 @@ class UnknownSizeError(StratckptError):
 
 def usual_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     """With one spelling for each. Of two spellings the later wins, as a YAML does over a JSON."""
-    return {_USUAL_KEYS.get(key, key): value for key, value in keys.items()}
+    usual = {_USUAL_KEYS.get(key, key): value for key, value in keys.items()}
+    is_gated_silu = usual.get("hidden_act") in ("swiglu", "fusedswiglu")  # As MindFormers has it.
+    return usual | {"hidden_act": "silu"} if is_gated_silu else usual
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.errors import StratckptError
 from stratckpt.models import NAMING_OPTIONS, Model
-from stratckpt.models.huggingface import HEAD, mtp_copies
+from stratckpt.models.huggingface import HEAD, as_transformers_builds, mtp_copies
 from stratckpt.models.model import MTP_PREFIX
 from stratckpt.views.building import renamed
 from stratckpt.views.edits import parameter_names
@@ -59,8 +59,7 @@ def _as_run(model: Model, named: Model, names: Collection[str]) -> Model:
     keys["qk_layernorm"] = any(".self_attention.k" in name for name in names)
     if not named.holds("tie_word_embeddings"):
         keys["tie_word_embeddings"] = False
-    if named.holds("attn_proj_has_bias") and model.holds("qkv_has_bias"):
-        keys["attn_proj_has_bias"] = True
+    keys |= as_transformers_builds(model)
     mtp = {name.split(".")[2] for name in names if name.startswith(f"{MTP_PREFIX}.")}
     model = model.with_keys({**keys, "num_nextn_predict_layers": len(mtp)})
     return replace(model, trainer=named.trainer)

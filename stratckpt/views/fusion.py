@@ -115,6 +115,15 @@ class Fusion:
             f"{doubt}. They keep their order here; `stratckpt reshard` can reorder. {WHICH_MODELS}"
         )
 
+    def require_any_cut_to_fit(self) -> None:
+        """For whole tensors that a job's loader cuts without moving any rows."""
+        if per_rank := sorted(pattern for pattern, order in self.recorded.items() if order):
+            raise StratckptError(
+                f"the job groups the rows of {some(per_rank, 2)} per model-parallel rank, which "
+                "its loader cannot do from whole tensors",
+                hint="write shards, with --as safetensors or --as checkpoint2",
+            )
+
     def _old_order(self, name: str, weight: Weight | None) -> Ratio | None:
         """None where it is not known."""
         if self.is_import or name not in self.source.names:  # A view has just joined it.
@@ -139,7 +148,7 @@ class Fusion:
         model = self.saved or self._named
         if not (weight and model) or model.family.is_legacy:
             return None
-        is_recent = self.has_present_defaults or model.given.keys() & set(ROW_ORDER_OPTIONS)
+        is_recent = self.has_present_defaults or _states_order(model)
         return _order_in(model, weight) if is_recent or self.is_pynative else None
 
     def _new_order(self, name: str, weight: Weight | None) -> Ratio | None:
@@ -150,8 +159,18 @@ class Fusion:
         if stated is not None or not (weight and self.wanted):
             return stated
         order = _order_in(self.wanted, weight)
+        if order or _states_order(self.wanted) or (self.saved and _order_in(self.saved, weight)):
+            return order
         # A job that states nothing may be an older release's, whose rows stay grouped per rank.
-        return order if order or (self.saved and _order_in(self.saved, weight)) else None
+        if weight.grouped_per_rank_when and not self.saved and self._old_order(name, weight):
+            raise StratckptError(
+                f"{self._patterns([name])} has its rows grouped per rank, and the new job does not "
+                "say which order it expects",
+                where=self.source.path,
+                hint=f"state {' and '.join(ROW_ORDER_OPTIONS)} in it; for MindFormers 1.6, "
+                "give --fused",
+            )
+        return None
 
     def _stated(self, name: str) -> Ratio | None:
         """By the options. A bias and the optimizer's state follow their weight."""
@@ -241,6 +260,10 @@ def model_layout(checkpoint: Checkpoint, tensor: Tensor) -> Layout:
     return (
         tensor.placements[0].layout if tensor.placements else Layout.replicated(len(tensor.shape))
     )
+
+
+def _states_order(model: Model) -> bool:
+    return any(key in model.given for key in ROW_ORDER_OPTIONS)
 
 
 def _order_in(model: Model, weight: Weight) -> Ratio:

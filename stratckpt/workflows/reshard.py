@@ -72,13 +72,15 @@ def reshard(
     targeting = Targeting(tensors, reading, viewed.fusion, keep_unlisted=writing.keep_unlisted)
     assignment = targeting.assign(strategy) if form.is_sharded else targeting.unsharded()
     viewed.fusion.require_fused_order()
+    if target.job and not form.is_sharded and placed.parallelism.mp > 1:
+        viewed.fusion.require_any_cut_to_fit()
 
     tensors = replace(tensors, recorded={**tensors.recorded, **viewed.known()})
     request = Request(
         tensors, assignment, target.form, writing.remove_redundancy, writing.part_size
     )
     plan = form.plan(request)
-    advice = target.advice(tensors, placed, output)
+    advice = target.advice(tensors, placed, output, is_edited=bool(writing.edits))
     opening = {**plan.opening, **viewed.documents, **advice.documents}
     plan = replace(plan, opening=opening, advisory=[*advice.documents])
     setting = placed.parallelism.setting if form.is_sharded else _WHOLE

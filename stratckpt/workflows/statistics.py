@@ -6,12 +6,14 @@ from math import hypot, inf
 
 import numpy as np
 
+from stratckpt.checkpoint.checks.copies import CopyCheck
 from stratckpt.checkpoint.model import Tensor
 from stratckpt.checkpoint.reader import Reader
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core import names
 from stratckpt.core.box import Box
 from stratckpt.errors import warn
+from stratckpt.findings import Fault
 from stratckpt.forms.opening import open_run
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
@@ -84,6 +86,14 @@ def statistics(
             tallies[tensor].add(tally)
         progress.advance(band.size * tensor.dtype.size)
 
+    if reading.replicas != "first":
+        check = CopyCheck(run, workers, every_byte=reading.replicas == "full")
+        problems = check.problems([run.tensors[name] for name in chosen], progress)
+        if odd := [one.item for one in problems if one.fault is not Fault.PER_RANK_STATE]:
+            warn(
+                f"the ranks' copies of {some(odd)} contradict the strategy, and these figures are "
+                "of the lowest rank's; `stratckpt validate --deep` says more"
+            )
     progress.start("reading", sum(tensor.nbytes for tensor in tallies))
     workers.run(scan, ((tensor, band) for tensor in tallies for band in workers.bands(tensor)))
     found = tuple(_result(tensor, tally) for tensor, tally in tallies.items())

@@ -6,6 +6,7 @@ from functools import cached_property
 from stratckpt.checkpoint.counters import COUNTERS, whole_number, with_counters
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
+from stratckpt.core.patterns import fold
 from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
 from stratckpt.forms.opening import form_named
@@ -20,6 +21,7 @@ from stratckpt.results import Derivation, FormName
 from stratckpt.storage.location import Location
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Strategy
+from stratckpt.text import some
 from stratckpt.workflows.deriving import derive, note_device_count, read_target
 
 
@@ -136,7 +138,9 @@ class Target:
             recorded[RECORD_TOPIC] = new.as_json()
         return replace(run, recorded=recorded)
 
-    def advice(self, run: Checkpoint, placed: Placed, output: Location | None) -> Advice:
+    def advice(
+        self, run: Checkpoint, placed: Placed, output: Location | None, *, is_edited: bool
+    ) -> Advice:
         new, form = placed.parallelism, self.form
         if form == "huggingface":
             return Advice()
@@ -162,7 +166,7 @@ class Target:
         folder = form_named(form).load_path(output or Location())
         if folder.store.is_remote:
             warn("MindFormers loads from a disk: copy the output to one, and change the load path")
-        if self.job and self.job.trainer == new.trainer:
+        if self.job and self.job.trainer == new.trainer and (not is_edited or self._fits(run)):
             text = handover.job_text(self.job, str(folder.resolve()))
             return Advice(handover.resumes, text.encode())
         model = Model.from_names(run.names)
@@ -172,6 +176,22 @@ class Target:
             is_mcore=model is not None and not model.family.is_legacy,
         )
         return Advice(handover.resumes, keys=tuple(lines))
+
+    def _fits(self, run: Checkpoint) -> bool:
+        """Whether the job's model finds each of its weights. It warns if not."""
+        expected = (self.wanted_model and self.wanted_model.parameters()) or {}
+        odd = [
+            name
+            for name, parameter in expected.items()
+            if parameter.weight.is_trained
+            and name not in run.unseen
+            and (name not in run.tensors or run.tensors[name].shape != parameter.shape)
+        ]
+        if odd:
+            warn(
+                f"writing no {JOB_FILE}: after the edits, the job does not fit {some(fold(odd), 2)}"
+            )
+        return not odd
 
     @property
     def _is_sharded(self) -> bool:

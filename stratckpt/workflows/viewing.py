@@ -16,7 +16,7 @@ from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
 from stratckpt.forms.huggingface import CONFIG, companions, config_path, encoded, read_config
 from stratckpt.jobs.job import Job
-from stratckpt.models import Model, Trainer, huggingface
+from stratckpt.models import NAMING_OPTIONS, Model, Trainer, huggingface
 from stratckpt.options import Edits, Reading
 from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Strategy
@@ -36,6 +36,8 @@ class Models:
     wanted: Model | None = None
     has_present_defaults: bool = False
     """Whether the saved job is one that only MindFormers 1.7 and later can run."""
+    spelt_like: Model | None = None
+    """Without a job, the model whose names and trainer an import takes."""
 
     @classmethod
     def of(cls, source: Checkpoint, saved_job: Job | None) -> "Models":
@@ -69,6 +71,7 @@ class Viewed:
         if model := self.model:
             remembered = (*huggingface.REMEMBERED, *huggingface.OPTIONS, *huggingface.POSITIONS)
             keys = {key: model.given[key] for key in remembered if key in model.given}
+            keys |= huggingface.behaviour_of(model)
             known["model"] = {"model_type": model.family.name, **keys}
         return known
 
@@ -78,8 +81,13 @@ def view(source: Checkpoint, reading: Reading, edits: Edits, models: Models) -> 
     run, fusion = _chosen(source, reading, edits, models)
     model, is_translated = models.wanted or _recorded_model(source), False
     trainer: Trainer = "pynative" if fusion.is_pynative else "graph"
-    if huggingface.has_huggingface_names(run.names) and (reading.names or models.wanted):
-        run, model = _imported(run, reading, edits, models.wanted)
+    if models.wanted and (earlier := _recorded_model(source) or models.saved):
+        models.wanted.require_same_heads(earlier, "the job", "the source")
+    is_import = huggingface.has_huggingface_names(run.names) and (reading.names or models.wanted)
+    if edits.vocab is not None and not is_import:
+        run = with_vocabulary(run, edits.vocab)
+    if is_import:
+        run, model = _imported(run, reading, edits, models)
         fusion, is_translated = Fusion(run, reading, wanted=model, is_import=True), True
     elif reading.model_options or (reading.names and not Model.from_names(run.names)):
         raise StratckptError(
@@ -92,7 +100,7 @@ def view(source: Checkpoint, reading: Reading, edits: Edits, models: Models) -> 
         run = trainers.translated(run, saved, models.wanted, fusion, edits.dtype)
         is_translated = True
     if edits.vocab is not None:
-        run = with_vocabulary(run, edits.vocab)
+        run = with_vocabulary(run, edits.vocab) if is_import else run
         model = model and model.with_keys({"vocab_size": edits.vocab})
     if edits.dtype:
         run = editing.cast(run, edits.dtype, models.wanted or model or Model.from_names(run.names))
@@ -112,8 +120,11 @@ def view_as_huggingface(
         folder, is_named = folder or source.path, True
     config = _base_config(folder, job, source)
     model = huggingface.model_of(config, folder or source.path)
+    for earlier in filter(None, (job, _recorded_model(source))):
+        earlier.require_same_heads(model, "the run", CONFIG)
     if job:
         huggingface.require_exportable(job)
+        huggingface.note_positions(job, model)
     elif model.family.export_defaults and not is_named:
         assumed = ", ".join(f"{k} {v}" for k, v in model.family.export_defaults.items())
         warn(f"assuming that it was trained with {assumed}; only the job, in --config, shows that")
@@ -121,7 +132,8 @@ def view_as_huggingface(
         if config.get("quantization_config") and not edits.dtype:
             raise StratckptError("FP8 is not written", where=source.path, hint="give --dtype")
         run = replace(run, tensors=hub.plain_tensors(run.tensors, config, source.path))
-        model = huggingface.with_options_shown(model, run.names)
+        settled = huggingface.as_transformers_builds(model)
+        model = huggingface.with_options_shown(model, run.names).with_keys(settled)
     if edits.vocab is not None:
         run, model = with_vocabulary(run, edits.vocab), model.with_keys({"vocab_size": edits.vocab})
     if job and job.holds("tie_word_embeddings"):
@@ -131,11 +143,11 @@ def view_as_huggingface(
     )
     run = editing.cast(run, edits.dtype, None) if edits.dtype else run
     documents = companions(folder, config) if folder and folder.is_dir() else {}
-    documents[CONFIG] = encoded(huggingface.config_for(config, model, job, _main_dtype(run)))
+    behaviour = huggingface.behaviour_of(job) if models.saved and job else job.given if job else {}
+    documents[CONFIG] = encoded(huggingface.config_for(config, model, behaviour, _main_dtype(run)))
     fusion.require_fused_order()
-    plain = replace(
-        run, files={}, unseen={}, step=None, recorded={}
-    )  # With the files go their strings.
+    # With the files go their strings.
+    plain = replace(run, files={}, unseen={}, step=None, recorded={})
     return Viewed(plain, Fusion(plain, Reading()), documents=documents)
 
 
@@ -158,8 +170,9 @@ def _chosen(
 
 
 def _imported(
-    run: Checkpoint, reading: Reading, edits: Edits, job: Model | None
+    run: Checkpoint, reading: Reading, edits: Edits, models: Models
 ) -> tuple[Checkpoint, Model]:
+    job, like = models.wanted, models.spelt_like
     hub.refuse_adapters(run.names, run.path)
     if not (path := config_path(run.path)).exists():
         raise StratckptError(
@@ -177,7 +190,15 @@ def _imported(
             f"--model-option {unknown[0]} is not a key of this model",
             hint=f"those that choose names and row orders are {', '.join(huggingface.OPTIONS)}",
         )
-    ours = (job or theirs).with_keys(reading.model_options)
+    ours = job or theirs
+    if like:
+        naming = {option: like.holds(option) for option in NAMING_OPTIONS}
+        ours = replace(ours.with_keys(naming), trainer=like.trainer)
+    ours = ours.with_keys(reading.model_options)
+    if job:
+        job.require_same_heads(theirs, "the job", str(path))
+        for key in (key for key in ours.keys if (ours.keys[key] or 0) != (job.keys.get(key) or 0)):
+            raise StratckptError(f"--model-option {key} contradicts the job", hint="set it there")
     if edits.vocab is not None:  # The rows are as the source has them, until the next step.
         ours = ours.with_keys({"vocab_size": theirs.sizes.vocabulary})
     may_lack = bool(edits.include or edits.exclude or reading.allow_missing)
@@ -191,6 +212,8 @@ def _recorded_model(source: Checkpoint) -> Model | None:
 
 def _base_config(folder: Location | None, job: Model | None, source: Checkpoint) -> dict[str, Any]:
     if folder:
+        if not folder.is_dir():
+            warn(f"{folder} is not a model's folder, so there are no tokenizer files to copy")
         return read_config(config_path(folder))
     if not job:
         raise StratckptError(

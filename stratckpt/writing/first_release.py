@@ -6,18 +6,15 @@ Its job.json has one fingerprint in place of an identity, and its receipts have 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stratckpt.checkpoint.checks.checksums import crc_of_range
 from stratckpt.checkpoint.counters import read_counter
 from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.limits import MAX_DOCUMENT_BYTES
 from stratckpt.options import Reading
 from stratckpt.planning.plan import OutputFile, Plan
 from stratckpt.storage.listing import files_in
 from stratckpt.storage.location import Location
-from stratckpt.storage.store import Extent
 from stratckpt.weights.files import WeightIndexer
-from stratckpt.writing.identity import digest, read_sample
+from stratckpt.writing.identity import digest
 from stratckpt.writing.journal import Journal, Receipt
 from stratckpt.writing.record import FileSums, read_notes
 
@@ -106,6 +103,4 @@ def _sums(planned: Sequence[OutputFile], paths: Sequence[Location]) -> list[File
     for wanted, file in zip(planned, files, strict=True):
         if file.index.tensors != wanted.contents.blueprint(wanted.local_rank).index.tensors:
             return None
-    with Workers().reader() as reader:
-        crcs = [crc_of_range(reader, file, Extent(0, file.index.size)) for file in files]
-    return [FileSums(f.index.size, n, read_sample(f)) for f, n in zip(files, crcs, strict=True)]
+    return [FileSums.read(file) for file in files]

@@ -18,13 +18,14 @@ from stratckpt.storage.listing import each, remove_tree
 from stratckpt.storage.location import Location, noted_inputs
 from stratckpt.storage.locks import Locks, locks_in
 from stratckpt.text import numbered
+from stratckpt.weights.files import WeightIndexer
 from stratckpt.writing.execute import Batch, Drafted
 from stratckpt.writing.first_release import FirstRelease
 from stratckpt.writing.identity import Identity, digest
 from stratckpt.writing.journal import Journal, Receipt, Undertaking
 from stratckpt.writing.occupancy import Occupancy, Occupants, has_document, require_apart
 from stratckpt.writing.output import Preview
-from stratckpt.writing.record import RECORD_FOLDER, WHOLE_RECORD, Record, read_parts
+from stratckpt.writing.record import RECORD_FOLDER, WHOLE_RECORD, FileSums, Record, read_parts
 from stratckpt.writing.safety import require_unread
 
 
@@ -238,6 +239,12 @@ class OutputFolder:
         if is_whole:
             claims = self._journal.claims().values()
             record = Record.joined([self._part, *claims, *parts.values(), record])
+            # A --force that was killed at once leaves finished files without their receipts.
+            unlisted = [name for name in self._plan.weight_names if name not in record.files]
+            found = map(FileSums.read, WeightIndexer().all([self.root / n for n in unlisted]))
+            record = replace(
+                record, files={**record.files, **dict(zip(unlisted, found, strict=True))}
+            )
         path.write(record.encoded(), via=self._journal.folder)
         each(Location.remove, [part for part in parts if is_whole and part != path], self.root)
 

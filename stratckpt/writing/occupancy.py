@@ -76,7 +76,9 @@ class Occupancy:
         )
         found = each(lambda name: (self.root / name).exists(), names, self.root)
         leaving = {name for name, exists in zip(names, found, strict=True) if exists}
-        if staying := sorted({*same_save, *others} - leaving):
+        unlisted = leaving - listed if self._record else ()
+        foreign = {name for name in unlisted if not has_document(self.root, self.plan, name)}
+        if staying := sorted({*same_save, *others} - leaving | foreign):
             raise StratckptError(
                 f"it holds other saves, like a training folder: {some(staying, 2)}",
                 where=self.root,

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple, Protocol
 
+from stratckpt.errors import StratckptError
 from stratckpt.planning.plan import Plan, Task
 from stratckpt.storage.local_drafts import draft_suffix
 from stratckpt.storage.location import STANDARD_STREAM, Location, locate
@@ -63,6 +64,12 @@ class LooseFiles:
     def preview(self) -> Preview:
         for name in self._plan.weight_names:
             require_writable(locate(name), force=self._force)
+            if not self._is_pipe and (index := locate(f"{name}.index.json")).exists():
+                raise StratckptError(
+                    f"loaders would take it in place of the parts that {index.name} lists",
+                    where=name,
+                    hint="pick another name or folder",
+                )
         beside = (
             p for p in self.root.parent.files() if p.name.endswith(draft_suffix(self.root.path))
         )

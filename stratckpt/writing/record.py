@@ -9,12 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stratckpt.checkpoint.checks.checksums import crc_of_range
+from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.limits import MAX_DOCUMENT_BYTES
 from stratckpt.findings import FormatError
 from stratckpt.storage.documents import check_schema, file_within
 from stratckpt.storage.listing import each, files_in
 from stratckpt.storage.location import Location
-from stratckpt.writing.identity import Identity
+from stratckpt.storage.store import Extent
+from stratckpt.weights.index import WeightFile
+from stratckpt.writing.identity import Identity, read_sample
 
 RECORD_FOLDER = ".stratckpt-record"
 WHOLE_RECORD = "record.json"
@@ -26,6 +30,13 @@ class FileSums(NamedTuple):
     crc32: int
     sample: int
     """The CRC-32 of `identity.sample_windows`, which can be checked without reading the rest."""
+
+    @classmethod
+    def read(cls, file: WeightFile) -> "FileSums":
+        """For a file whose sums were not kept as it was written."""
+        with Workers().near(file.path).reader() as reader:
+            crc32 = crc_of_range(reader, file, Extent(0, file.index.size))
+        return cls(file.index.size, crc32, read_sample(file))
 
 
 @dataclass(frozen=True)

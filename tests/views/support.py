@@ -35,3 +35,37 @@ def altered(pair, folder, tensors=None, **keys):
         changed = {name: one for name, one in (theirs(pair) | tensors).items() if one is not None}
         naive.save(folder / "model.safetensors", changed)
     return folder
+
+
+def export(source, pair, out, *options):
+    return (
+        "reshard",
+        source,
+        "--as",
+        "huggingface",
+        "--model",
+        PAIRS / pair / "hf",
+        "-o",
+        out,
+        *options,
+    )
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def job(folder, pair, text="", **keys):
+    """A graph job for a pair's model, on one device unless `text` says otherwise."""
+    config = config_in(PAIRS / pair / "hf")
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "params_dtype": "float32"}
+    config |= json.loads((PAIRS / pair / "mindformers.json").read_text())["options"]
+    config |= {"qk_layernorm": True, **keys}
+    path = folder / "job.yaml"
+    text = text or "parallel_config: {data_parallel: 1}"
+    path.write_text(
+        f"use_legacy: false\n{text}\nmodel:\n  model_config: {json.dumps(config)}\n".replace(
+            "1e-06", "1.0e-06"
+        )
+    )
+    return path

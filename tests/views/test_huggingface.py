@@ -9,7 +9,17 @@ import pytest
 from tests import naive
 from tests.naive import Stored, counting
 from tests.support import RUNS, cli, fails, report, snapshot
-from tests.views.support import PAIRS, altered, in_folder, options_of, ours, theirs
+from tests.views.support import (
+    PAIRS,
+    altered,
+    config_in,
+    export,
+    in_folder,
+    job,
+    options_of,
+    ours,
+    theirs,
+)
 
 ALL = sorted(path.name for path in PAIRS.iterdir() if path.is_dir())
 BOTH_WAYS = [pair for pair in ALL if "fp8" not in pair]
@@ -31,40 +41,6 @@ def imported(tmp_path):
         return naive.load(path), outcome.said
 
     return merge
-
-
-def export(source, pair, out, *options):
-    return (
-        "reshard",
-        source,
-        "--as",
-        "huggingface",
-        "--model",
-        PAIRS / pair / "hf",
-        "-o",
-        out,
-        *options,
-    )
-
-
-def config_in(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
-def job(folder, pair, text="", **keys):
-    """A graph job for a pair's model, on one device unless `text` says otherwise."""
-    config = config_in(PAIRS / pair / "hf")
-    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "params_dtype": "float32"}
-    config |= json.loads((PAIRS / pair / "mindformers.json").read_text())["options"]
-    config |= {"qk_layernorm": True, **keys}
-    path = folder / "job.yaml"
-    text = text or "parallel_config: {data_parallel: 1}"
-    path.write_text(
-        f"use_legacy: false\n{text}\nmodel:\n  model_config: {json.dumps(config)}\n".replace(
-            "1e-06", "1.0e-06"
-        )
-    )
-    return path
 
 
 @pytest.mark.parametrize("pair", ALL)

@@ -65,13 +65,15 @@ def compare_values(
     progress: Progress,
 ) -> ValueDiff:
     saved = [open_run(path, replace(how, allow_missing=True)) for path, how in (side_a, side_b)]
-    a, b = _translated(saved[0], side_a[1]), _translated(saved[1], side_b[1])
+    a = _translated(saved[0], side_a[1], saved[1])
+    b = _translated(saved[1], replace(side_b[1], fused=side_a[1].fused), saved[0])
+    is_translated = a is not saved[0] or b is not saved[1]
     known = {name for run in (a, b) for name in (*run.tensors, *run.strings)}
     if glob is not None:
         names.require_match(glob, known, "--param")
     chosen = {name for name in known if glob is None or names.selects(glob, name, known)}
 
-    if a is not saved[0] or b is not saved[1]:  # Hugging Face has no counters or optimizer state.
+    if is_translated:  # Hugging Face has no counters or optimizer state.
         chosen = chosen & (_weight_names(a) | _weight_names(b))
     differences = [found for name in chosen if (found := _by_headers(name, a, b))]
     differences += _between_extras(a, b, glob)
@@ -87,9 +89,10 @@ def compare_values(
     # Rows move only as the options say, since a record would hide a wrong --fused-fixed.
     fusion = Fusion(replace(a, recorded={}), side_a[1])
     fusion.require_matches()
-    regrouped = [(fusion.regrouped(x, model_layout(b, y)), y) for x, y in pairs]
+    if not is_translated:
+        pairs = [(fusion.regrouped(x, model_layout(b, y)), y) for x, y in pairs]
     workers = workers.near(a.path, b.path)
-    bands = (_Band(x, y, box) for x, y in regrouped for box in workers.bands(x))
+    bands = (_Band(x, y, box) for x, y in pairs for box in workers.bands(x))
 
     def compare(reader: Reader, band: _Band) -> _Mismatch | None:
         progress.advance(band.box.size * band.a.dtype.size)
@@ -103,11 +106,19 @@ def compare_values(
     return ValueDiff(tuple(differences), len(chosen & a.tensors.keys() & b.tensors.keys()), total)
 
 
-def _translated(run: Checkpoint, reading: Reading) -> Checkpoint:
-    """With --names, a side that has Hugging Face's names is seen under MindFormers'."""
-    if reading.names and has_huggingface_names(run.names):
-        return view(run, reading, Edits(), Models.of(run, read_job(reading.config))).checkpoint
-    return run
+def _translated(run: Checkpoint, reading: Reading, other: Checkpoint) -> Checkpoint:
+    """With --names, a side that has Hugging Face's names is seen as it would be made `other`."""
+    if not (reading.names and has_huggingface_names(run.names)):
+        return run
+    job = read_job(reading.config)
+    wanted = job.model_among(other.names) if job else None
+    models = Models(wanted=wanted, spelt_like=Model.from_names(other.names))
+    viewed = view(run, reading, Edits(), models)
+    tensors = dict(viewed.checkpoint.tensors)
+    for name in tensors.keys() & other.tensors.keys():
+        if tensors[name].shape == (twin := other.tensors[name]).shape:
+            tensors[name] = viewed.fusion.regrouped(tensors[name], model_layout(other, twin))
+    return replace(viewed.checkpoint, tensors=tensors)
 
 
 def _by_headers(name: str, a: Checkpoint, b: Checkpoint) -> TensorDiff | None:
