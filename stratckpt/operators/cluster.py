@@ -8,11 +8,6 @@ from stratckpt.operators.errors import CaseError
 from stratckpt.operators.names import group_name
 
 WORLD_GROUP = "nccl_world_group"
-CLUSTER_SIZES = "1, 2, 4 or a multiple of 8"
-
-
-def is_cluster_size(devices: int) -> bool:
-    return devices in (1, 2, 4) or devices % 8 == 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,11 @@ from functools import lru_cache
 from math import lcm
 
 from stratckpt.core.cuts import OperatorCuts
+from stratckpt.core.devices import CLUSTER_SIZES, is_cluster_size
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.operators.call import Call, as_strategy
-from stratckpt.operators.cluster import CLUSTER_SIZES, Cluster, is_cluster_size
+from stratckpt.operators.cluster import Cluster
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.family import REPEATS_LAST, Family, check_arity, families
 from stratckpt.operators.graph import Graph, GraphBuilder

@@ -64,7 +64,7 @@ def console(*, stderr: bool = False) -> Screen:
 
 
 def styled(*parts: Part) -> "Text":
-    """The parts as rich's text, for a table or `say_lines`."""
+    """The parts as rich's text."""
     from rich.text import Text
 
     return Text.assemble(*_pairs(parts))
@@ -75,8 +75,8 @@ def say(*parts: Part, stderr: bool = False) -> None:
     console(stderr=stderr).write([parts])
 
 
-def say_lines(lines: Iterable["Text"], *, stderr: bool = False) -> None:
-    console(stderr=stderr).write(map(_parts_of, lines))
+def say_lines(lines: Iterable[Iterable[Part]], *, stderr: bool = False) -> None:
+    console(stderr=stderr).write(lines)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
@@ -131,16 +131,6 @@ def _pairs(parts: Iterable[Part]) -> Iterator[tuple[str, str]]:
     for part in parts:
         text, style = (part, "") if isinstance(part, str) else part
         yield printable(text), style
-
-
-def _parts_of(line: "Text") -> Iterator[Part]:
-    """The inverse of `styled`."""
-    done = 0
-    for start, end, style in line.spans:
-        yield line.plain[done:start]
-        yield line.plain[start:end], str(style)
-        done = end
-    yield line.plain[done:]
 
 
 def _cell(value: object) -> str:

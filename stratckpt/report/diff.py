@@ -4,9 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from rich.text import Text
-
-from stratckpt.report.console import Part, say, say_lines, styled
+from stratckpt.report.console import Part, say, say_lines
 from stratckpt.results import Change, StrategyDiff, ValueDiff
 from stratckpt.text import byte_size, counted
 
@@ -33,7 +31,7 @@ def print_strategy_diff(diff: StrategyDiff, *, verbose: bool) -> None:
         words = {"parameter": "layout", "operator": "operator"}
         totals = [counted(counts[key], word) for key, word in words.items() if counts[key]]
         unfold = "; --verbose lists each" * (not verbose and len(diff.folded) < len(diff.changes))
-        say_lines([styled(), styled(f"changed: {' and '.join(totals)}{unfold}")] if totals else [])
+        say_lines([[], [f"changed: {' and '.join(totals)}{unfold}"]] if totals else [])
     else:
         say(
             "no differences in names, shapes or layouts" if diff.values_unread else "no differences"
@@ -46,7 +44,7 @@ def print_strategy_diff(diff: StrategyDiff, *, verbose: bool) -> None:
 
 
 def print_value_diff(diff: ValueDiff) -> None:
-    say_lines(styled((one.name, "bold"), f": {one.detail}") for one in diff.differences)
+    say_lines([(one.name, "bold"), f": {one.detail}"] for one in diff.differences)
     compared = f"{counted(diff.tensors, 'tensor')}, {byte_size(diff.bytes)}"
     if diff.equal:
         say(("equal", "bold green"), f": {compared}")
@@ -55,17 +53,15 @@ def print_value_diff(diff: ValueDiff) -> None:
         say((f"different: {counted(count, 'tensor')}", "bold red"), f" (compared {compared})")
 
 
-def _lines(changes: Sequence[Change]) -> Iterator[Text]:
+def _lines(changes: Sequence[Change]) -> Iterator[list[Part]]:
     for stage, in_stage in groupby(changes, key=lambda change: change.stage):
         if stage is None:
-            yield from (
-                styled((f"{c.kind}: ", "bold"), f"{c.before} → {c.after}") for c in in_stage
-            )
+            yield from ([(f"{c.kind}: ", "bold"), f"{c.before} → {c.after}"] for c in in_stage)
             continue
-        yield styled((f"stage {stage}", "bold underline"))
+        yield [(f"stage {stage}", "bold underline")]
         for subject, found in groupby(in_stage, key=lambda change: change.subject):
-            yield styled((f"  {subject}s", "dim"))
-            yield from (styled("  ", *_described(change)) for change in found)
+            yield [(f"  {subject}s", "dim")]
+            yield from (["  ", *_described(change)] for change in found)
 
 
 def _described(change: Change) -> list[Part]:

@@ -1,6 +1,6 @@
 """A reshard's plan or outcome, and how to resume from it."""
 
-from stratckpt.report.console import say, say_lines, say_table, styled
+from stratckpt.report.console import say, say_lines, say_table
 from stratckpt.report.written import print_derivation
 from stratckpt.results import Resharded
 from stratckpt.text import byte_size, counted, numbered, ranges
@@ -38,4 +38,4 @@ def _print_advice(result: Resharded) -> None:
     elif result.keys:
         say()
         say(f"{aim} in MindFormers, set:")
-        say_lines(styled("  ", (line, "cyan")) for line in result.keys)
+        say_lines(["  ", (line, "cyan")] for line in result.keys)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from stratckpt.checkpoint.outline import Outline
+from stratckpt.core.devices import CLUSTER_SIZES, is_cluster_size
 from stratckpt.core.layout import Layout
 from stratckpt.errors import StratckptError, warn
 from stratckpt.jobs.constraints import uneven_heads
@@ -12,7 +13,6 @@ from stratckpt.jobs.evidence import Evidence, evidence_of
 from stratckpt.jobs.job import Job, is_job, read_job
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Model
-from stratckpt.operators.cluster import CLUSTER_SIZES, is_cluster_size
 from stratckpt.options import Degrees, Reading, StrPath
 from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.model import Stage, Strategy

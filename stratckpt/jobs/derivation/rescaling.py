@@ -22,7 +22,6 @@ from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import Mesh
 from stratckpt.errors import StratckptError
 from stratckpt.jobs.parallelism import Parallelism
-from stratckpt.operators import Refused, possible_input_layouts
 from stratckpt.strategy.files import PIPELINE_LINKS, TABLE_LOOKUPS, Operator
 
 
@@ -170,6 +169,8 @@ def _infer_again(primitive: str, cuts: OperatorCuts, weight: int, by_roles: Layo
     A strategy omits attributes such as transposes, so `by_roles` picks among their outcomes. It
     stands where the core does not know the operator, or the outcomes leave the matter open.
     """
+    from stratckpt.operators import Refused, possible_input_layouts  # Slow to load.
+
     try:
         outcomes = possible_input_layouts(primitive, cuts, by_roles.mesh.devices) if cuts else None
     except Refused as refusal:

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
+from stratckpt.core.devices import CLUSTER_SIZES, is_cluster_size
 from stratckpt.findings import Problem
 from stratckpt.jobs import constraints, keys
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import Parallelism, StagingError, offset_rows
 from stratckpt.jobs.yaml_values import JobError
-from stratckpt.operators.cluster import CLUSTER_SIZES, is_cluster_size
 from stratckpt.workflows.validate.registry import WARNING, Checks
 
 
