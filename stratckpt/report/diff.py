@@ -56,7 +56,8 @@ def print_value_diff(diff: ValueDiff) -> None:
 def _lines(changes: Sequence[Change]) -> Iterator[list[Part]]:
     for stage, in_stage in groupby(changes, key=lambda change: change.stage):
         if stage is None:
-            yield from ([(f"{c.kind}: ", "bold"), f"{c.before} → {c.after}"] for c in in_stage)
+            for change in in_stage:
+                yield [(f"{change.kind}: ", "bold"), f"{change.before} → {change.after}"]
             continue
         yield [(f"stage {stage}", "bold underline")]
         for subject, found in groupby(in_stage, key=lambda change: change.subject):
