@@ -1,5 +1,7 @@
 """A reshard's plan or outcome, and how to resume from it."""
 
+from pathlib import Path
+
 from stratckpt.report.console import say, say_lines, say_table
 from stratckpt.report.written import print_derivation
 from stratckpt.results import Resharded
@@ -34,7 +36,8 @@ def _print_advice(result: Resharded) -> None:
     if result.job:
         say()
         devices = counted(result.launch_devices, "device")
-        say(f"{aim}, launch ", (str(result.job), "bold"), f" on {devices}.")
+        first = "" if isinstance(result.job, Path) else "copy the output to a disk, and "
+        say(f"{aim}, {first}launch ", (str(result.job), "bold"), f" on {devices}.")
     elif result.keys:
         say()
         say(f"{aim} in MindFormers, set:")

@@ -28,7 +28,7 @@ def parse_url(scheme: str, bucket: str, key: str) -> tuple[PurePosixPath, Store]
         )
     if not find_spec("botocore"):
         raise StratckptError(
-            f"{scheme}:// URLs need botocore", hint="install stratckpt with its extra: '.[cloud]'"
+            f"{scheme}:// URLs need botocore", hint="install stratckpt with its [cloud] extra"
         )
     from stratckpt.storage.s3.bucket import Bucket
 
