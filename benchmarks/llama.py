@@ -90,20 +90,15 @@ class Llama:
         """In safetensors. A sparse run has headers, and holes for its data."""
         self.save_strategy(folder / "strategy" / "merged_strategy.ckpt")
         for rank in range(self.devices):
-            header, size = {}, 0
-            for name, _, ranges in self.shards(rank):
-                shape = list(map(len, ranges))
-                span = [size, size := size + 4 * math.prod(shape)]
-                header[name] = {"dtype": "F32", "shape": shape, "data_offsets": span}
-            text = json.dumps(header).encode()
-            text += b" " * (-len(text) % 8)
+            if rank % (self.dp * self.mp) == 0:  # The ranks of a stage have equal headers.
+                header, size = self._header(rank)
             path = folder / "checkpoint" / f"rank_{rank}" / f"llama_rank_{rank}-1_100.safetensors"
             path.parent.mkdir(parents=True)
             with path.open("wb") as file:
-                file.write(len(text).to_bytes(8, "little") + text)
+                file.write(header)
                 for shard in () if sparse else self.shards(rank):
                     file.writelines(_contents(*shard))
-                file.truncate(8 + len(text) + size)
+                file.truncate(len(header) + size)
         return folder
 
     def holds_its_values(self, folder):
@@ -116,6 +111,17 @@ class Llama:
                 if held.get(name) != ("Float32", tuple(map(len, ranges)), data):
                     return False
         return True
+
+    def _header(self, rank):
+        """With the number of bytes that follow it."""
+        entries, size = {}, 0
+        for name, _, ranges in self.shards(rank):
+            shape = list(map(len, ranges))
+            span = [size, size := size + 4 * math.prod(shape)]
+            entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": span}
+        text = json.dumps(entries).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text, size
 
 
 def _part(whole, number, parts):

@@ -3,8 +3,6 @@
 python -m benchmarks.scale [strategies] [metadata] [planning]
 """
 
-import json
-import math
 import statistics
 import sys
 import tempfile
@@ -33,26 +31,6 @@ def print_ratio(label, cost, base):
     print(f"  {label:32} {ratios}", flush=True)
 
 
-def save_sparse_run(model, folder):
-    """The ranks of a stage have equal headers, so each is built once."""
-    model.save_strategy(folder / "strategy" / "merged_strategy.ckpt")
-    width = model.dp * model.mp
-    for first in range(0, model.devices, width):
-        header, size = {}, 0
-        for name, _, ranges in model.shards(first):
-            shape = list(map(len, ranges))
-            span = [size, size := size + 4 * math.prod(shape)]
-            header[name] = {"dtype": "F32", "shape": shape, "data_offsets": span}
-        text = json.dumps(header).encode()
-        for rank in range(first, first + width):
-            path = folder / "checkpoint" / f"rank_{rank}" / f"llama_rank_{rank}-1_100.safetensors"
-            path.parent.mkdir(parents=True)
-            with path.open("wb") as file:
-                file.write(len(text).to_bytes(8, "little") + text)
-                file.truncate(8 + len(text) + size)
-    return folder
-
-
 def strategies(folder):
     print(f"{len(LARGE.stages[0]):,} tensors")
     report("importing the dependencies", sys.executable, "-c", "import numpy, rich, typer")
@@ -66,13 +44,13 @@ def strategies(folder):
             report("diff", *STRATCKPT, "diff", path, other, code=1)
             report("convert", *STRATCKPT, "convert", path, "-o", "-")
     print("512 ranks to 384")
-    run = save_sparse_run(LARGE, folder / "run")
+    run = LARGE.save_run(folder / "run", sparse=True)
     report("reshard --dry-run", *STRATCKPT, "reshard", run, "--to", other, "--dry-run")
 
 
 def metadata(folder):
     """Opening a Checkpoint 2.0 folder, weight files' headers too, against json.load alone."""
-    run = save_sparse_run(replace(NARROW, dp=1, mp=1), folder / "run")
+    run = replace(NARROW, dp=1, mp=1).save_run(folder / "run", sparse=True)
     target = NARROW.save_strategy(folder / "target.ckpt")
     for options in ((), ("--remove-redundancy",)):
         output = folder / f"out{len(options)}"
@@ -91,7 +69,7 @@ def planning(folder):
     costs = []
     for model in (half, DEEP):
         own = folder / str(model.devices)
-        run, wider = save_sparse_run(model, own / "run"), replace(model, dp=2 * model.dp)
+        run, wider = model.save_run(own / "run", sparse=True), replace(model, dp=2 * model.dp)
         target = wider.save_strategy(own / "target.ckpt")
         tensors = sum(map(len, model.stages))
         print(f"{tensors:,} tensors, {model.devices:,} ranks to {wider.devices:,}")

@@ -59,12 +59,8 @@ def transform_checkpoints(
     """Write `rank_N/{ckpt_prefix}N.{output_format}` for every target rank. None means unsplit."""
     source = open_run(locate(src_checkpoints_dir), _reading(src_strategy_file))
     target = _strategy(dst_strategy_file)
-    paths = {
-        rank: locate(dst_checkpoints_dir)
-        / f"rank_{rank}"
-        / (f"{ckpt_prefix}{rank}.{output_format}")
-        for rank in range(target.devices)
-    }
+    folder, ranks = locate(dst_checkpoints_dir), range(target.devices)
+    paths = {n: folder / f"rank_{n}" / f"{ckpt_prefix}{n}.{output_format}" for n in ranks}
     _write_ranks(source, target, paths, process_num if process_num > 1 else None)
 
 

@@ -8,6 +8,8 @@ from typing import Literal
 from stratckpt.errors import StratckptError
 
 StrPath = str | PathLike[str]
+YAML_SUFFIXES = (".yaml", ".yml")
+"""A path that ends in one is taken to be a job."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,16 +12,18 @@ from stratckpt.storage.listing import each
 from stratckpt.weights.dtypes import BY_NAME
 from stratckpt.weights.index import WeightFile
 
-GLOBAL_STEP = "global_step"
+GLOBAL_STEP, BATCH_SIZE = "global_step", "global_batch_size"
+SAMPLES = "consumed_samples"
+"""Only the pynative trainer counts them, so they show which trainer saved a run."""
 COUNTERS: dict[str, tuple[str, Shape]] = {
     "epoch_num": ("Int64", ()),
     "step_num": ("Int64", ()),
     GLOBAL_STEP: ("Int32", (1,)),
     "loss_scale": ("Float32", ()),
-    "global_batch_size": ("Int64", ()),
+    BATCH_SIZE: ("Int64", ()),
 }
 """Each with the type and shape that MindFormers saves it in."""
-EXTRAS = ("consumed_samples", "ckpt_status", GLOBAL_STEP)
+EXTRAS = (SAMPLES, "ckpt_status", GLOBAL_STEP)
 """What `Checkpoint.extras` may have."""
 
 

@@ -6,7 +6,7 @@ from stratckpt.checkpoint.outline import Outline
 from stratckpt.core import names
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError
-from stratckpt.strategy.files import Parameter, StrategyFile
+from stratckpt.strategy.files import LayoutItem, StrategyFile
 from stratckpt.strategy.spec import LayoutSpec
 
 
@@ -37,7 +37,7 @@ def with_shapes(file: StrategyFile, source: Outline) -> StrategyFile:
     parameters = []
     for written, (_, (name, spec)) in zip(file.parameters, file.staged_parameters(), strict=True):
         try:
-            parameters.append(Parameter(written.name, shaped(name, spec)))
+            parameters.append(LayoutItem(written.name, shaped(name, spec)))
         except LayoutError as error:
             hint = "--shapes-from takes a run or a JSON strategy of the same model"
             raise StratckptError(f"{name}: {error.message}", where=file.path, hint=hint) from None

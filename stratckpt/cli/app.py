@@ -8,10 +8,10 @@ import typer
 
 from stratckpt import __version__
 from stratckpt.cli.failures import reporting_failures
-from stratckpt.cli.framework import Group
+from stratckpt.cli.framework import CommandGroup
 
 
-class _Program(Group):
+class _Program(CommandGroup):
     modules: ClassVar = {
         "reshard": "stratckpt.cli.reshard",
         "show": "stratckpt.cli.show",

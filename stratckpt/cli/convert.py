@@ -9,14 +9,14 @@ from stratckpt.cli import options
 from stratckpt.cli.options import Format, Resources, option, with_groups
 
 
-class Encoding(str, Enum):
+class EncodingChoice(str, Enum):
     JSON = "json"
     PROTOBUF = "protobuf"
     CKPT = "ckpt"
     SAFETENSORS = "safetensors"
 
 
-Output = Annotated[
+OutputOption = Annotated[
     str,
     typer.Option(
         "--output",
@@ -25,7 +25,7 @@ Output = Annotated[
         metavar="PATH",
     ),
 ]
-As = Annotated[Encoding | None, option("--as", "The encoding, where no suffix gives it.")]
+As = Annotated[EncodingChoice | None, option("--as", "The encoding, where no suffix gives it.")]
 
 
 @with_groups(resources=options.resource_options)
@@ -33,7 +33,7 @@ def convert(
     source: Annotated[
         str, typer.Argument(metavar="IN", help="A file, a folder, or - for standard input.")
     ],
-    output: Output,
+    output: OutputOption,
     resources: Resources,
     form: As = None,
     shapes_from: Annotated[

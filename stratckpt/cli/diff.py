@@ -28,10 +28,10 @@ def side_options(
         bool, option("--whole-a", "A's files hold whole tensors, not shards.", READING)
     ] = False,
     whole_b: Annotated[bool, option("--whole-b", "The same for B.", READING)] = False,
-    config: options.Config = None,
+    config: options.ConfigOption = None,
     no_optimizer: options.NoOptimizer = False,
     fused: options.Fused = None,
-    names: options.Names = None,
+    names: options.NamesOption = None,
     model_option: options.ModelOption = None,
 ) -> tuple[Reading, Reading]:
     both = Reading(

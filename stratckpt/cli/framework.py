@@ -52,9 +52,9 @@ class Command(_Shared, TyperCommand):
         return super().invoke(ctx)
 
 
-class Group(_Shared, TyperGroup):
+class CommandGroup(_Shared, TyperGroup):
     modules: ClassVar[Mapping[str, str]]
-    """For each command, the module that has a function or a `Group` of that name."""
+    """For each command, the module that has a function or a `CommandGroup` of that name."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -67,7 +67,7 @@ class _LazyCommands(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         member = getattr(import_module(self._modules[name]), name.replace("-", "_"))
-        return member if isinstance(member, Group) else _built(member, Command)
+        return member if isinstance(member, CommandGroup) else _built(member, Command)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._modules)

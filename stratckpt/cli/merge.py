@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from stratckpt.cli import options
-from stratckpt.cli.convert import As, Output
+from stratckpt.cli.convert import As, OutputOption
 from stratckpt.cli.edits import edit_options
 from stratckpt.cli.options import Format, Resources, option, with_groups
 from stratckpt.options import Edits, Reading
@@ -21,7 +21,7 @@ def merge(
             metavar="STRATEGY...", help="Strategy files or folders; with --weights, one run."
         ),
     ],
-    output: Output,
+    output: OutputOption,
     reading: Reading,
     edits: Edits,
     resources: Resources,

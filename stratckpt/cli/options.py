@@ -11,7 +11,7 @@ import typer
 
 from stratckpt.options import Degrees, Reading
 
-Command = Callable[..., None]
+CommandFunction = Callable[..., None]
 
 READING, TARGET, RESOURCES = "Reading a run", "The target", "Resources"
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *(?:([KMGT])(I)?)?(B)?", re.IGNORECASE)
@@ -77,7 +77,7 @@ StepOption = Annotated[
         "STEP",
     ),
 ]
-Config = Annotated[
+ConfigOption = Annotated[
     str | None, option("--config", "The YAML of the job that saved the source.", READING, "JOB")
 ]
 Devices = Annotated[
@@ -98,7 +98,7 @@ Fused = Annotated[
         "GLOB=RATIO",
     ),
 ]
-Names = Annotated[
+NamesOption = Annotated[
     NamesChoice | None,
     option("--names", "Translate a Hugging Face model's names and row order.", READING),
 ]
@@ -149,14 +149,14 @@ Like = Annotated[
 ]
 
 
-def with_groups(**builders: Callable[..., object]) -> Callable[[Command], Command]:
+def with_groups(**builders: Callable[..., object]) -> Callable[[CommandFunction], CommandFunction]:
     """Replace each named parameter of a command with the options of a builder function.
 
     When the command runs, that parameter gets what the builder returns for those options.
     """
     options = {name: inspect.signature(build).parameters for name, build in builders.items()}
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: CommandFunction) -> CommandFunction:
         @functools.wraps(command)
         def wrapper(**given: object) -> None:
             built = {
@@ -182,13 +182,13 @@ def header_options(
     strategy: StrategyOption = None,
     step: StepOption = None,
     whole: Whole = False,
-    config: Config = None,
+    config: ConfigOption = None,
 ) -> Reading:
     return Reading(strategy=strategy, step=step, whole=whole, config=config)
 
 
 def reading_options(
-    config: Config = None,
+    config: ConfigOption = None,
     strategy: StrategyOption = None,
     step: StepOption = None,
     no_optimizer: NoOptimizer = False,
@@ -213,7 +213,7 @@ def reading_options(
             "GLOB",
         ),
     ] = None,
-    names: Names = None,
+    names: NamesOption = None,
     model_option: ModelOption = None,
 ) -> Reading:
     return Reading(

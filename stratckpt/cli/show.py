@@ -79,7 +79,10 @@ def _show_steps(source: str, reading: Reading, *, as_json: bool) -> None:
     from stratckpt.report.inspection import print_steps
 
     steps = api.list_steps(source, reading=reading)
-    print_json({"source": source, "steps": steps}) if as_json else print_steps(steps)
+    if as_json:
+        print_json({"source": source, "steps": steps})
+    else:
+        print_steps(steps)
 
 
 def _show_statistics(source: str, param: str | None, reading: Reading, *, as_json: bool) -> None:
@@ -90,7 +93,10 @@ def _show_statistics(source: str, param: str | None, reading: Reading, *, as_jso
 
     with progress_bar() as progress:
         found = api.statistics(source, param=param, reading=reading, progress=progress)
-    print_json(fields_of(found)) if as_json else print_statistics(found)
+    if as_json:
+        print_json(fields_of(found))
+    else:
+        print_statistics(found)
 
 
 def _save_drawing(summary: "Summary", name: str, *, force: bool) -> None:

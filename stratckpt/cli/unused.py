@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from stratckpt.errors import StratckptError, warn
+from stratckpt.options import YAML_SUFFIXES
 
 Given = Mapping[str, Any]
 """The value of each argument and each option that the user typed, by its name or long flag."""
 Unused = Iterator[tuple[list[str], str]]
 
-_YAML = (".yaml", ".yml")
 _FOR_RUNS = ("--strategy", "--step", "--whole")
 _FOR_COPYING = ("--jobs", "--memory")
 _FOR_DERIVING = (
@@ -121,7 +121,7 @@ def _without_weights(given: Given, argument: str, *flags: str) -> Unused:
 
 
 def _without_yaml(given: Given, *arguments: str) -> Unused:
-    if not any(given[name].lower().endswith(_YAML) for name in arguments):
+    if not any(given[name].lower().endswith(YAML_SUFFIXES) for name in arguments):
         yield _among(given, "--devices"), "only a job's YAML needs it"
 
 
@@ -149,7 +149,7 @@ def _lacks_weights(name: str) -> bool:
     try:
         path = locate(name)
         if not path.is_dir():  # A pipe is not looked at, since it can be read only once.
-            suspects = [path] if path.suffix not in _YAML else []
+            suspects = [path] if path.suffix not in YAML_SUFFIXES else []
             return path.is_file() and not any(kind_of_file(p).holds_weights for p in suspects)
         suspects = files_in(path, (*SUFFIXES, ".json"))
         has_only_files = bool(suspects) and not path.folders()

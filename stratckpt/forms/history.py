@@ -33,9 +33,8 @@ def _state_of(save: Save, reading: Reading) -> SavedStep:
         step, global_step = checkpoint.step or step, global_step_of(checkpoint)
         unfinished = unfinished_problem(checkpoint.path) if checkpoint.path.is_dir() else None
         problems = [*filter(None, [unfinished]), *checkpoint.problems]
-        fatal = [problem for problem in problems if problem.fault not in SURVIVABLE]
-        if reading.allow_missing:
-            fatal = [problem for problem in fatal if problem.fault not in ALLOWED_TO_BE_MISSING]
+        allowed = (*SURVIVABLE, *(ALLOWED_TO_BE_MISSING if reading.allow_missing else ()))
+        fatal = [problem for problem in problems if problem.fault not in allowed]
         if not fatal:  # Files of different steps show only in their counters.
             counters = filter(None, map(checkpoint.tensors.get, COUNTERS))
             fatal = [

@@ -12,17 +12,18 @@ from stratckpt.errors import warn
 from stratckpt.findings import FormatError
 from stratckpt.forms import parts
 from stratckpt.forms.form import Form, Request
+from stratckpt.models.huggingface import CONFIG
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, file_order
 from stratckpt.storage.documents import parse_json, read_document
 from stratckpt.storage.listing import files_in
 from stratckpt.storage.location import Location
+from stratckpt.weights.safetensors import INDEX_SUFFIX
 from stratckpt.writing.occupancy import Occupants
 
-CONFIG = "config.json"
 PART_BYTES = 5_000_000_000
 _ONLY_PART = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_INDEX = _ONLY_PART + INDEX_SUFFIX
 _OWN_FILE = re.compile(rf"model(-[0-9]+-of-[0-9]+)?\.safetensors|{_INDEX}")
 _COMPANIONS = """generation_config.json tokenizer* special_tokens_map.json added_tokens.json
     vocab.json merges.txt chat_template.*""".split()

@@ -144,13 +144,11 @@ def inspected(checkpoint: Checkpoint, reading: Reading, *, sample: bool = True) 
 
 def _with_recorded_extras(checkpoint: Checkpoint) -> Checkpoint:
     """An output's record keeps them, so they survive a form that has no place for them."""
-    kept = checkpoint.recorded.get(_EXTRAS)
-    if not checkpoint.extras and isinstance(kept, dict):
+    if extras := dict(checkpoint.extras):
+        return replace(checkpoint, recorded={**checkpoint.recorded, _EXTRAS: extras})
+    if isinstance(kept := checkpoint.recorded.get(_EXTRAS), dict):
         extras = {name: kept[name] for name in EXTRAS if type(kept.get(name)) is int}
-        return replace(checkpoint, extras=extras)
-    if not checkpoint.extras:
-        return checkpoint
-    return replace(checkpoint, recorded={**checkpoint.recorded, _EXTRAS: dict(checkpoint.extras)})
+    return replace(checkpoint, extras=extras)
 
 
 def occupants(root: Location, request: Request, plan: Plan) -> Occupants:

@@ -13,16 +13,16 @@ from stratckpt.findings import Fault, Problem
 from stratckpt.forms.saves import FileName, as_prefix
 from stratckpt.options import Reading
 from stratckpt.storage.documents import file_within, read_json
-from stratckpt.storage.listing import each, files_in
+from stratckpt.storage.listing import existing, files_in
 from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.text import counted, numbered
 from stratckpt.weights.files import SUFFIXES, WeightIndexer
 from stratckpt.weights.index import WeightFile
+from stratckpt.weights.safetensors import INDEX_SUFFIX
 
 NAME_MAP = "param_name_map.json"
 HYPER_PARAMETERS = "hyper_param"
-_HUGGING_FACE_INDEX = ".safetensors.index.json"
 _COUNTED_PART = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})", re.DOTALL)
 _UNIFIED_PART = re.compile(r"part([0-9]{1,6})")
 
@@ -39,7 +39,7 @@ def part_index(folder: Location) -> Location | None:
 
 
 def is_index(file: Location) -> bool:
-    return file.name == NAME_MAP or file.name.endswith(_HUGGING_FACE_INDEX)
+    return file.name == NAME_MAP or file.name.endswith(f".safetensors{INDEX_SUFFIX}")
 
 
 def loose_files(folder: Location) -> list[Location]:
@@ -54,8 +54,7 @@ def open_parts(folder: Location) -> Checkpoint:
     paths = [file_within(folder, name, index) for name in sorted(set(weight_map.values()))]
     paths += [path for path in loose_files(folder) if path.stem == HYPER_PARAMETERS]
     paths = list(dict.fromkeys(paths))
-    exist = each(Location.exists, paths, folder)
-    present = [path for path, exists in zip(paths, exist, strict=True) if exists]
+    present = existing(paths)
     files = dict(zip(present, WeightIndexer().all(present), strict=True))
     by_name = {name: files.get(folder / name) for name in set(weight_map.values())}
     tensors, problems = {}, list(_stale_beside(index, paths))
@@ -151,7 +150,7 @@ def _kind(paths: Iterable[Location]) -> str:
 
 def _stale_beside(index: Location, listed: Sequence[Location]) -> Iterator[Problem]:
     """transformers takes model.safetensors and ignores its index, and MindFormers the reverse."""
-    whole = index.parent / index.name.removesuffix(".index.json")
+    whole = index.parent / index.name.removesuffix(INDEX_SUFFIX)
     if whole != index and whole not in listed and whole.exists():
         yield Problem(
             f"it has both {whole.name} and an index of other files, which may be another model's",

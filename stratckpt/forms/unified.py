@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import orjson
 
+from stratckpt.checkpoint.counters import BATCH_SIZE
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.errors import warn
 from stratckpt.forms.form import Form, Request, note_only_tensors
@@ -17,7 +18,7 @@ from stratckpt.writing.occupancy import Occupants
 
 PART_BYTES = 3 << 30
 _OWN_FILE = re.compile(rf"(part[0-9]+|{HYPER_PARAMETERS})\.safetensors|{NAME_MAP}")
-_NEEDED_TO_RESUME = ("epoch_num", "step_num", "loss_scale", "global_batch_size")
+_NEEDED_TO_RESUME = ("epoch_num", "step_num", "loss_scale", BATCH_SIZE)
 
 
 class Unified(Form):

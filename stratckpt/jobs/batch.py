@@ -6,7 +6,7 @@ from stratckpt.jobs.parallelism import Parallelism
 
 
 @dataclass(frozen=True)
-class Batch:
+class GlobalBatch:
     """The samples of one step, as factors."""
 
     dp: int
@@ -21,13 +21,13 @@ class Batch:
     def size(self) -> int:
         return self.dp * self.micro_size * self.micro_count * self.copies
 
-    def nearest(self, size: int, parallelism: Parallelism) -> "Batch":
+    def nearest(self, size: int, parallelism: Parallelism) -> "GlobalBatch":
         """The batch nearest to `size` under other degrees, and the smaller of two as near.
 
         Micro-batches do not grow, as they might not fit in memory.
 
-        >>> Batch(8, 2, 2).nearest(32, Parallelism(dp=6))
-        Batch(dp=6, micro_size=1, micro_count=5, copies=1)
+        >>> GlobalBatch(8, 2, 2).nearest(32, Parallelism(dp=6))
+        GlobalBatch(dp=6, micro_size=1, micro_count=5, copies=1)
         """
         is_graph = parallelism.trainer == "graph"
         fewest = parallelism.pp if is_graph else 1
@@ -37,4 +37,4 @@ class Batch:
             return replace(self, dp=1, micro_size=share, micro_count=1)
         largest = min(self.micro_size, share // fewest)
         micro_size = next(n for n in range(largest, 0, -1) if share % n == 0)
-        return Batch(parallelism.dp, micro_size, share // micro_size, self.copies)
+        return GlobalBatch(parallelism.dp, micro_size, share // micro_size, self.copies)

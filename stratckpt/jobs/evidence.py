@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 
+from stratckpt.checkpoint.counters import SAMPLES
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core.layout import Layout
 from stratckpt.errors import StratckptError
@@ -92,7 +93,7 @@ def _shown(outline: Outline, model: Model | None, layers: Layers) -> Evidence:
     )
     if strategy.names_axes:
         return Evidence(_by_axis_names(strategy, staged), model)
-    counts_samples = checkpoint is not None and "consumed_samples" in checkpoint.extras
+    counts_samples = checkpoint is not None and SAMPLES in checkpoint.extras
     if not outline.has_layouts and (counts_samples or (model and model.trainer == "pynative")):
         return Evidence(_whole(staged, Parallelism(trainer="pynative")), model)
     staged = replace(staged, opt_shard=optimizer_shards_in(strategy))

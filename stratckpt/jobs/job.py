@@ -15,17 +15,16 @@ from stratckpt.jobs.constraints import Counts
 from stratckpt.jobs.parallelism import Parallelism, StagingError
 from stratckpt.jobs.yaml_values import JobError
 from stratckpt.models import Model, Trainer
+from stratckpt.models.huggingface import CONFIG
 from stratckpt.models.sizes import Sizes, usual_keys
-from stratckpt.options import StrPath
+from stratckpt.options import YAML_SUFFIXES, StrPath
 from stratckpt.results import FormName
 from stratckpt.storage.documents import parse_json, read_document
 from stratckpt.storage.location import Location, locate
 
-_MODEL_FILE = "config.json"
-
 
 def is_job(path: Location) -> bool:
-    return path.suffix in (".yaml", ".yml") and not path.is_dir()
+    return path.suffix in YAML_SUFFIXES and not path.is_dir()
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +127,7 @@ class Job:
         if not name or not isinstance(name, str) or "://" in name:
             return None
         places = locate(name), self.path.parent / name
-        return next((place for place in places if (place / _MODEL_FILE).is_file()), None)
+        return next((place for place in places if (place / CONFIG).is_file()), None)
 
     @property
     def lacks_model_folder(self) -> bool:
@@ -138,7 +137,7 @@ class Job:
     def model_keys(self) -> dict[str, Any]:
         inherited = {}
         if self.model_folder:
-            path = self.model_folder / _MODEL_FILE
+            path = self.model_folder / CONFIG
             inherited = parse_json(read_document(path), path)
             if not isinstance(inherited, dict):
                 raise StratckptError("expected a JSON object", where=path)

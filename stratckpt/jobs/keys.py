@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from stratckpt.jobs.batch import Batch
+from stratckpt.jobs.batch import GlobalBatch
 from stratckpt.jobs.config import Config
 from stratckpt.jobs.parallelism import (
     Chunks,
@@ -76,7 +76,6 @@ PARALLEL_MODE = "parallel.parallel_mode"
 MICRO_BATCHES = "parallel_config.micro_batch_num"
 GLOBAL_BATCH = "training.global_batch_size"
 DATASET_STRATEGY = "parallel.dataset_strategy"
-FULL_BATCH = "parallel.full_batch"
 DATA_LOADER = "train_dataset.data_loader"
 MODEL_FOLDER = "pretrained_model_dir"
 LEGACY_EXPERTS = "moe_config.expert_num"
@@ -216,12 +215,14 @@ def launch_keys(new: Parallelism, form: FormName) -> Keys:
     return {USE_PARALLEL: False, RESHARDS_ON_LOAD: False} if form == "unified" else {}
 
 
-def read_batch(config: Config, degrees: Parallelism) -> Batch:
+def read_batch(config: Config, degrees: Parallelism) -> GlobalBatch:
     micro_size = config.count(KEYS[degrees.trainer]["micro_size"])
     if degrees.trainer == "pynative":
-        return Batch(degrees.dp, micro_size, config.count(GLOBAL_BATCH) // degrees.dp // micro_size)
+        return GlobalBatch(
+            degrees.dp, micro_size, config.count(GLOBAL_BATCH) // degrees.dp // micro_size
+        )
     count = config.count(MICRO_BATCHES if degrees.pp > 1 else _ACCUMULATION)
-    return Batch(degrees.dp, micro_size, count, config.count(_BATCH_COPIES))
+    return GlobalBatch(degrees.dp, micro_size, count, config.count(_BATCH_COPIES))
 
 
 def read_batch_size(config: Config, degrees: Parallelism) -> int:
@@ -229,7 +230,7 @@ def read_batch_size(config: Config, degrees: Parallelism) -> int:
     return config.count(GLOBAL_BATCH) if is_stated else read_batch(config, degrees).size
 
 
-def batch_keys(batch: Batch, new: Parallelism) -> Iterator[tuple[str, Any, bool]]:
+def batch_keys(batch: GlobalBatch, new: Parallelism) -> Iterator[tuple[str, Any, bool]]:
     """As `degree_keys`."""
     yield KEYS[new.trainer]["micro_size"], batch.micro_size, batch.micro_size == 1
     if new.trainer == "pynative":

@@ -6,7 +6,7 @@ from typing import Any
 
 from stratckpt.errors import warn
 from stratckpt.jobs import keys
-from stratckpt.jobs.batch import Batch
+from stratckpt.jobs.batch import GlobalBatch
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.jobs.yaml_values import block_lines
@@ -75,7 +75,7 @@ class Handover:
                 remarks[keys.DATASET_STRATEGY] = "a row for each column"
         is_rebatched = with_degrees and (new.dp, new.pp) != (old.dp, old.pp)
         if is_rebatched and self.resumes and self.batch_size:
-            batch = self._nearest(Batch(old.dp), self.batch_size)
+            batch = self._nearest(GlobalBatch(old.dp), self.batch_size)
             values |= {key: value for key, value, _ in keys.batch_keys(batch, new)}
             remarks[keys.KEYS[new.trainer]["micro_size"]] = f"for a global batch of {batch.size}"
         elif is_rebatched and new.trainer == "graph" and new.pp > 1:
@@ -96,7 +96,7 @@ class Handover:
             if not is_default or is_old_unknown or key in shown
         }
 
-    def _batch(self, job: Job) -> Batch | None:
+    def _batch(self, job: Job) -> GlobalBatch | None:
         """None where the job's keys can stay."""
         new = self.new
         written = job.degrees(new.devices) if job.trainer == "graph" else new
@@ -111,7 +111,7 @@ class Handover:
             warn(f"{JOB_FILE} keeps the saved global batch of {size}; {job.path} has {own_size}")
         return batch
 
-    def _nearest(self, stated: Batch, size: int) -> Batch:
+    def _nearest(self, stated: GlobalBatch, size: int) -> GlobalBatch:
         new = self.new
         batch = stated.nearest(size, new)
         if batch.size != size:

@@ -97,6 +97,11 @@ class Parallelism:
     def setting(self) -> Setting:
         return Setting(self.dp, self.mp, self.pp, self.opt_shard, self.ep, self.cp, self.interleave)
 
+    def is_staged_like(self, other: "Parallelism") -> bool:
+        """Whether the same trainer has the same layers on each stage."""
+        is_same_pipeline = (self.pp, self.layer_stages) == (other.pp, other.layer_stages)
+        return is_same_pipeline and self.trainer == other.trainer
+
     def as_json(self) -> dict[str, Any]:
         return asdict(self) | {"chunks": list(map(list, self.chunks))}
 

@@ -17,8 +17,9 @@ from stratckpt.models.model import (
 from stratckpt.models.sizes import usual_keys
 from stratckpt.text import some
 
-Config = Mapping[str, Any]
+ConfigJson = Mapping[str, Any]
 
+CONFIG = "config.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _IN_LAYER = re.compile(r"model\.layers\.([0-9]{1,9})\.(.*)", re.DOTALL)
 _SIZES = """vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
@@ -68,7 +69,7 @@ def mtp_copies(model: Model) -> dict[str, str]:
     }
 
 
-def model_of(config: Config, where: object) -> Model:
+def model_of(config: ConfigJson, where: object) -> Model:
     """Either spelling of config.json. Raises for a model that the tables would get wrong."""
     if not (family := family_named(config.get("model_type"))):
         raise StratckptError(
@@ -108,7 +109,7 @@ def as_transformers_builds(model: Model) -> dict[str, bool]:
     }
 
 
-def misreadings(config: Config) -> Iterator[str]:
+def misreadings(config: ConfigJson) -> Iterator[str]:
     """What MindFormers 2.1 gets wrong in a config.json that transformers 5 wrote."""
     rope = config.get("rope_parameters")
     if isinstance(rope, dict):
@@ -175,7 +176,7 @@ def note_positions(job: Model, model: Model) -> None:
         )
 
 
-def config_for(base: Config, model: Model, behaviour: Config, dtype: str) -> dict[str, Any]:
+def config_for(base: ConfigJson, model: Model, behaviour: ConfigJson, dtype: str) -> dict[str, Any]:
     """`base`, made true of `model`'s tensors and of the `behaviour` that they were trained with."""
     config = {key: value for key, value in base.items() if key != "quantization_config"}
     config.setdefault("architectures", [model.family.architecture])
@@ -194,7 +195,7 @@ def config_for(base: Config, model: Model, behaviour: Config, dtype: str) -> dic
     return config | dict.fromkeys(spellings, dtype)
 
 
-def _older_rope_keys(config: Config) -> dict[str, Any]:
+def _older_rope_keys(config: ConfigJson) -> dict[str, Any]:
     """transformers 5's `rope_parameters`, as `rope_theta` and `rope_scaling`."""
     if not isinstance(rope := config.get("rope_parameters"), dict):
         return {}

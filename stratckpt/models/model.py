@@ -32,6 +32,10 @@ class Parameter(NamedTuple):
     layer: int | None
     """Its decoder layer. MTP layers count on from the last of those, as in Hugging Face."""
 
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
 
 @dataclass(frozen=True, eq=False)
 class Model:

@@ -26,11 +26,11 @@ REPEATS_LAST = "repeated_num_in_dev_matrix_right_"
 Names = Sequence[str]
 TensorMap = Sequence[int | tuple[int, ...]]
 
-_REGISTERED: dict[str, type["Family"]] = {}
+_REGISTERED: dict[str, type["OperatorFamily"]] = {}
 
 
 @cache
-def families() -> Mapping[str, type["Family"]]:
+def families() -> Mapping[str, type["OperatorFamily"]]:
     """By operator name. Their modules load on the first call, which many commands never make."""
     package = import_module("stratckpt.operators.families")
     for module in iter_modules(package.__path__):
@@ -39,7 +39,7 @@ def families() -> Mapping[str, type["Family"]]:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Arrangement:
     """An operator's mesh and tensor maps, before repeated calculation."""
 
     matrix: Sequence[int]
@@ -56,11 +56,11 @@ class Placement:
         return tuple(Layout.of(sizes, tensor_map).cuts for tensor_map in self.outputs)
 
 
-class Family(ABC):
+class OperatorFamily(ABC):
     """Operators that shard alike. Defining a subclass with `ops` registers it.
 
     A family reads its attributes in `__init__`, and raises `CaseError` if they or the shapes are
-    wrong. It checks the strategy in `placement`, and raises `Refused`.
+    wrong. It checks the strategy in `arrangement`, and raises `Refused`.
     """
 
     ops: ClassVar[Names] = ()
@@ -88,7 +88,7 @@ class Family(ABC):
         self.devices = call.cluster.stage_devices
 
     @abstractmethod
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         """The mesh and tensor maps. The strategy has one cut per dim, and each divides its dim."""
 
     def output_shapes(self) -> Sequence[Shape]:
@@ -105,24 +105,25 @@ class Family(ABC):
 
     def shard(self) -> OperatorSharding:
         self._check_strategy()
-        placement = self.placement()
-        repeats, remainder = divmod(self.devices, prod(placement.matrix))
+        arrangement = self.arrangement()
+        matrix = arrangement.matrix
+        repeats, remainder = divmod(self.devices, prod(matrix))
         if remainder:
             raise Refused(
                 "device-count",
-                f"device matrix {list(placement.matrix)} takes {prod(placement.matrix)} devices, "
+                f"device matrix {list(matrix)} takes {prod(matrix)} devices, "
                 f"which does not divide the stage's {self.devices}",
             )
-        first = placement.repeats_first
+        first = arrangement.repeats_first
         if first is None:
             first = not self.attrs.get(REPEATS_LAST, True)
         repeat = _Repetition(repeats, first)
-        mesh = repeat.mesh(placement.matrix)
-        inputs = [repeat.layout(mesh, tensor_map) for tensor_map in placement.inputs]
+        mesh = repeat.mesh(matrix)
+        inputs = [repeat.layout(mesh, tensor_map) for tensor_map in arrangement.inputs]
         inputs[0] = replace(inputs[0], row_blocks=self.row_blocks())
-        output_mesh = repeat.mesh(placement.output_matrix or placement.matrix)
-        outputs = [repeat.layout(output_mesh, tensor_map) for tensor_map in placement.outputs]
-        forward = [replace(step, axes=repeat.axes(step.axes)) for step in placement.forward]
+        output_mesh = repeat.mesh(arrangement.output_matrix or matrix)
+        outputs = [repeat.layout(output_mesh, tensor_map) for tensor_map in arrangement.outputs]
+        forward = [replace(step, axes=repeat.axes(step.axes)) for step in arrangement.forward]
         return OperatorSharding(
             self.call,
             mesh,

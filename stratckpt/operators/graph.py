@@ -21,7 +21,7 @@ class Value:
         return shape
 
 
-Operand = Value | int | float
+Argument = Value | int | float
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Node(Value):
     op: str
     name: str
     """The instance name. Plumbing such as TupleGetItem has none."""
-    operands: tuple[Operand, ...]
+    operands: tuple[Argument, ...]
     attrs: Mapping[str, object]
 
 
@@ -59,7 +59,7 @@ class GraphBuilder:
     def add(
         self,
         op: str,
-        operands: Sequence[Operand],
+        operands: Sequence[Argument],
         shapes: Sequence[Shape],
         name: str | None = None,
         /,
@@ -85,7 +85,7 @@ class GraphBuilder:
 
     # Primitives whose shapes follow from their operands'.
 
-    def pointwise(self, op: str, first: Value, *others: Operand, name: str | None = None) -> Node:
+    def pointwise(self, op: str, first: Value, *others: Argument, name: str | None = None) -> Node:
         return self.add(op, [first, *others], [first.shape], name)
 
     def item(self, values: Value, index: int) -> Node:
@@ -123,4 +123,4 @@ def resized(shape: Shape, dim: int, length: int) -> Shape:
 
 def span(shape: Shape, dim: int, start: int, stop: int) -> Box:
     """All of `shape`, except on `dim`."""
-    return Box(resized((0,) * len(shape), dim, start), resized(shape, dim, stop))
+    return Box.whole(shape).with_span(dim, start, stop)

@@ -13,7 +13,7 @@ from stratckpt.core.mesh import LayoutError
 from stratckpt.operators.call import Call, as_strategy
 from stratckpt.operators.cluster import Cluster
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import REPEATS_LAST, Family, check_arity, families
+from stratckpt.operators.family import REPEATS_LAST, OperatorFamily, check_arity, families
 from stratckpt.operators.graph import Graph, GraphBuilder
 from stratckpt.operators.names import Naming
 from stratckpt.operators.sharding import OperatorSharding
@@ -22,7 +22,7 @@ _NEVER_SAVED = {"Reshape"}
 """Operators whose layouts come from their neighbours, so that a strategy alone tells nothing."""
 
 
-def family_of(op: str) -> type[Family]:
+def family_of(op: str) -> type[OperatorFamily]:
     if op not in families():
         raise CaseError(f"no rule for operator {op!r}", hint=suggestion(op, families()))
     return families()[op]
@@ -78,7 +78,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"expected one of: {', '.join(sorted(by_lower_case.values()))}"
 
 
-def _checked(call: Call) -> Family:
+def _checked(call: Call) -> OperatorFamily:
     family = family_of(call.op)(call)
     check_cluster(call.cluster)
     _check_cuts(call.strategy + (call.out_strategy or ()), call.cluster.devices)

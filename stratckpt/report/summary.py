@@ -44,12 +44,8 @@ def grouped(
 
 def print_summary(summary: Summary, *, verbose: bool) -> None:
     step = f", step {summary.step}" if summary.step else ""
-    if summary.global_step is not None:
-        step += (
-            f" (global step {summary.global_step})"
-            if step
-            else f", global step {summary.global_step}"
-        )
+    if (stored := summary.global_step) is not None:
+        step += f" (global step {stored})" if step else f", global step {stored}"
     size = "" if summary.bytes is None else f", {byte_size(summary.bytes)} unsharded"
     say((str(summary.source), "bold"), f": {summary.kind}{step}{size}")
     if summary.parameters:

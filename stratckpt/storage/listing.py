@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import copy_context
+from itertools import compress
 from typing import TypeVar
 
 from stratckpt.core.names import natural_order
@@ -30,6 +31,12 @@ def files_under(folder: Location, above: frozenset[Location] = frozenset()) -> I
         yield from files_in(folder)
         for child in folders_in(folder):
             yield from files_under(child, above | {real})
+
+
+def existing(paths: Iterable[Location]) -> list[Location]:
+    """Those that are there, in their order."""
+    paths = list(paths)
+    return list(compress(paths, each(Location.exists, paths, paths[0]))) if paths else []
 
 
 def remove_tree(folder: Location) -> None:

@@ -36,7 +36,7 @@ class Operator(NamedTuple):
         return "" if "/" in self.name else self.name.partition("_")[2]
 
 
-class Parameter(NamedTuple):
+class LayoutItem(NamedTuple):
     name: str
     spec: LayoutSpec
 
@@ -46,7 +46,7 @@ class StrategyFile:
     path: Location
     current_stage: int
     operators: tuple[Operator, ...]
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[LayoutItem, ...]
     """In a merged file, each name starts with its stage and a hyphen."""
     json_only: Mapping[str, Any] = field(default_factory=dict)
     """The operator dialect's sections that have no protobuf form."""
@@ -67,12 +67,12 @@ class StrategyFile:
             f"{counted(len(self.parameters), 'layout')}, {counted(len(self.operators), 'operator')}"
         )
 
-    def staged_parameters(self) -> Iterator[tuple[int, Parameter]]:
+    def staged_parameters(self) -> Iterator[tuple[int, LayoutItem]]:
         """Each parameter under its own name, with its pipeline stage."""
         if self.is_merged:
             for name, spec in self.parameters:
                 prefix, _, bare = name.partition("-")
-                yield int(prefix), Parameter(bare, spec)
+                yield int(prefix), LayoutItem(bare, spec)
         elif self.parameters:
             stage = self._own_stage()
             yield from ((stage, parameter) for parameter in self.parameters)

@@ -7,7 +7,7 @@ import orjson
 from stratckpt.findings import FormatError, WrongKindError
 from stratckpt.storage.documents import check_schema, parse_json
 from stratckpt.storage.location import Location
-from stratckpt.strategy.files import Group, GroupFile, Operator, Parameter, StrategyFile
+from stratckpt.strategy.files import Group, GroupFile, LayoutItem, Operator, StrategyFile
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import some
 
@@ -66,7 +66,7 @@ def _decode_strategy(document: dict[str, Any], path: Location) -> StrategyFile:
         for name, item in document.get(_OPERATORS, {}).items()
     )
     parameters = tuple(
-        Parameter(name, _decode_layout(item)) for name, item in document.get(_LAYOUTS, {}).items()
+        LayoutItem(name, _decode_layout(item)) for name, item in document.get(_LAYOUTS, {}).items()
     )
     json_only = {key: value for key, value in document.items() if key not in _MODELLED}
     return StrategyFile(path, document["current_stage"], operators, parameters, json_only)

@@ -12,14 +12,14 @@ from stratckpt.storage.location import STANDARD_STREAM, Location
 from stratckpt.strategy import json, protobuf
 from stratckpt.strategy.files import GroupFile, StrategyFile
 from stratckpt.strategy.model import Strategy
-from stratckpt.weights.kinds import HEAD_BYTES, Kind, kind_of, kind_of_file
+from stratckpt.weights.kinds import HEAD_BYTES, FileKind, kind_of, kind_of_file
 
 STRATEGY_FOLDER = "strategy"
 _SURELY_SMALL_BYTES = 1 << 20
-_DECODERS: dict[Kind, Callable[[bytes, Location], StrategyFile | GroupFile]] = {
-    Kind.STRATEGY: protobuf.decode_strategy,
-    Kind.GROUPS: protobuf.decode_groups,
-    Kind.JSON: json.decode,
+_DECODERS: dict[FileKind, Callable[[bytes, Location], StrategyFile | GroupFile]] = {
+    FileKind.STRATEGY: protobuf.decode_strategy,
+    FileKind.GROUPS: protobuf.decode_groups,
+    FileKind.JSON: json.decode,
 }
 
 
@@ -109,7 +109,7 @@ def _read_folder(folder: Location, reader: StrategyReader) -> Iterator[StrategyF
         )
 
 
-def _refuse_weights(kind: Kind, path: Location) -> None:
+def _refuse_weights(kind: FileKind, path: Location) -> None:
     if kind.holds_weights:
         raise WrongKindError(
             f"this is {kind.value}, not a strategy file",

@@ -15,7 +15,7 @@ from stratckpt.core.names import is_accumulator, parameter_of
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, Problem
 from stratckpt.storage.location import Location
-from stratckpt.strategy.files import Operator, Parameter, StrategyFile
+from stratckpt.strategy.files import LayoutItem, Operator, StrategyFile
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import counted, numbered
 
@@ -36,7 +36,7 @@ class Stage:
 
     def as_file(self) -> StrategyFile:
         """The file that each rank of this stage saves."""
-        parameters = tuple(Parameter(*item) for item in sorted(self.parameters.items()))
+        parameters = tuple(LayoutItem(*item) for item in sorted(self.parameters.items()))
         operators = tuple(self.operator_items())
         return StrategyFile(self.path, _COMPILER_SAVE_COUNT, operators, parameters)
 
@@ -125,7 +125,7 @@ class Strategy:
     def merged(self) -> StrategyFile:
         """One file for all stages, in MindSpore's merged form."""
         parameters = (
-            Parameter(f"{stage.number}-{name}", spec)
+            LayoutItem(f"{stage.number}-{name}", spec)
             for stage in self.stages.values()
             for name, spec in sorted(stage.parameters.items())
         )

@@ -8,7 +8,7 @@ from stratckpt.errors import warn
 from stratckpt.findings import FormatError, SchemaError
 from stratckpt.storage.location import Location
 from stratckpt.strategy.descriptors import message_class
-from stratckpt.strategy.files import Group, GroupFile, Operator, Parameter, StrategyFile
+from stratckpt.strategy.files import Group, GroupFile, LayoutItem, Operator, StrategyFile
 from stratckpt.strategy.spec import LayoutSpec
 
 _STRATEGY = "mindspore.straspb.ParallelStrategyMap"
@@ -38,7 +38,7 @@ def decode_strategy(data: bytes, path: Location) -> StrategyFile:
         key = item.parallel_layouts.SerializePartialToString()
         if key not in specs:
             specs[key] = _decode_layout(item.parallel_layouts, name, path)
-        parameters.append(Parameter(name, specs[key]))
+        parameters.append(LayoutItem(name, specs[key]))
     return StrategyFile(path, message.current_stage, operators, tuple(parameters))
 
 

@@ -53,9 +53,8 @@ def new_names(source: Checkpoint, edits: Edits) -> dict[str, str]:
             return names.matches(name, globs) or names.matches(leader(name), globs)
 
         is_counter = name in source.tensors and leader(name) not in parameters
-        return (not edits.include or is_counter or is_in(edits.include)) and not is_in(
-            edits.exclude
-        )
+        is_included = not edits.include or is_counter or is_in(edits.include)
+        return is_included and not is_in(edits.exclude)
 
     kept = list(filter(is_kept, everything))
     leaders = {name: name for name in map(leader, kept) if name in parameters}

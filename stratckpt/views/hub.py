@@ -9,7 +9,7 @@ from stratckpt.core import names
 from stratckpt.core.box import Box, Shape
 from stratckpt.core.patterns import fold
 from stratckpt.errors import StratckptError
-from stratckpt.models.huggingface import Config
+from stratckpt.models.huggingface import ConfigJson
 from stratckpt.text import counted, dims, some
 from stratckpt.views.building import dequantized, permuted, split
 from stratckpt.weights.dtypes import BY_CODE
@@ -21,7 +21,7 @@ _RECOMPUTED = ".rotary_emb.inv_freq"
 
 
 def plain_tensors(
-    tensors: Mapping[str, Tensor], config: Config, where: object
+    tensors: Mapping[str, Tensor], config: ConfigJson, where: object
 ) -> dict[str, Tensor]:
     """Dequantized, with one tensor for each expert, and without what a loader recomputes."""
     plain: dict[str, Tensor] = {}
@@ -77,7 +77,9 @@ def _listed(found: Iterable[str]) -> str:
     return some(sorted(found, key=names.natural_order), 3)
 
 
-def _dequantized(tensors: Mapping[str, Tensor], config: Config, where: object) -> dict[str, Tensor]:
+def _dequantized(
+    tensors: Mapping[str, Tensor], config: ConfigJson, where: object
+) -> dict[str, Tensor]:
     settings = config.get("quantization_config") or {}
     method = settings.get("quant_method") if isinstance(settings, dict) else settings
     if settings and method != "fp8":
@@ -86,10 +88,8 @@ def _dequantized(tensors: Mapping[str, Tensor], config: Config, where: object) -
     for name, tensor in tensors.items():
         if not tensor.dtype.code.startswith("F8"):
             continue
-        factors, block = (
-            result.pop(name + SCALE_SUFFIX, None),
-            settings.get("weight_block_size", []),
-        )
+        factors = result.pop(name + SCALE_SUFFIX, None)
+        block = settings.get("weight_block_size", [])
         is_block = isinstance(block, list) and [type(n) for n in block] == [int, int]
         if not (factors and is_block and min(block) > 0 and len(tensor.shape) == 2):
             raise StratckptError(

@@ -57,10 +57,8 @@ def translated(
     for prefix, tensors in by_prefix.items():
         for name, tensor in _respelt(tensors, saved, wanted, fusion).items():
             result[prefix + name] = renamed(tensor, prefix + name)
-    is_same = {n: t.shape for n, t in result.items()} == {
-        n: t.shape for n, t in source.tensors.items()
-    }
-    return replace(source, tensors=result, strategy=source.strategy if is_same else None)
+    before, after = ({n: t.shape for n, t in side.items()} for side in (source.tensors, result))
+    return replace(source, tensors=result, strategy=source.strategy if before == after else None)
 
 
 def _respelt(

@@ -10,7 +10,7 @@ from stratckpt.storage.location import STANDARD_STREAM, Location
 from stratckpt.storage.store import Extent, Source
 from stratckpt.weights import ckpt, safetensors
 from stratckpt.weights.index import Blueprint, Index, TensorInfo, WeightFile, WeightFormat
-from stratckpt.weights.kinds import Kind, head_of, kind_of
+from stratckpt.weights.kinds import FileKind, head_of, kind_of
 
 SUFFIXES: dict[str, WeightFormat] = {".ckpt": "ckpt", ".safetensors": "safetensors"}
 
@@ -40,9 +40,9 @@ class WeightIndexer:
     """Reads headers, and shares what a run's files have in common."""
 
     def __init__(self) -> None:
-        self._indexers: dict[Kind, Callable[[Source], Index]] = {
-            Kind.CKPT: ckpt.Indexer(),
-            Kind.SAFETENSORS: safetensors.Indexer(),
+        self._indexers: dict[FileKind, Callable[[Source], Index]] = {
+            FileKind.CKPT: ckpt.Indexer(),
+            FileKind.SAFETENSORS: safetensors.Indexer(),
         }
 
     def __call__(self, path: Location) -> WeightFile:

@@ -28,7 +28,7 @@ _FOREIGN = (
 """How other files start, what they are, and what to do about it."""
 
 
-class Kind(Enum):
+class FileKind(Enum):
     STRATEGY = "a strategy file"
     GROUPS = "a communication-group file"
     JSON = "a JSON document"
@@ -37,10 +37,10 @@ class Kind(Enum):
 
     @property
     def holds_weights(self) -> bool:
-        return self in (Kind.CKPT, Kind.SAFETENSORS)
+        return self in (FileKind.CKPT, FileKind.SAFETENSORS)
 
 
-def kind_of_file(path: Location) -> Kind:
+def kind_of_file(path: Location) -> FileKind:
     with path.open() as source:
         return kind_of(head_of(source), path)
 
@@ -49,7 +49,7 @@ def head_of(source: Source) -> bytes:
     return source.read(0, min(HEAD_BYTES, source.status.size))
 
 
-def kind_of(head: bytes, path: Location) -> Kind:
+def kind_of(head: bytes, path: Location) -> FileKind:
     """By the first bytes, and by the suffix where those leave it open."""
     suffix = path.suffix
     if not head:
@@ -63,21 +63,21 @@ def kind_of(head: bytes, path: Location) -> Kind:
     if head.startswith(b"version https://git-lfs"):
         raise FormatError("this is a Git LFS pointer", where=path, hint="run `git lfs pull`")
     if head[4:9] == b"\0\0\0\0{":
-        return Kind.SAFETENSORS
+        return FileKind.SAFETENSORS
     for pattern, what, hint in _FOREIGN:
         if re.match(pattern, head):
             raise _foreign(what, hint, path)
     if head[0] == tag(1, VARINT):
-        return Kind.STRATEGY
+        return FileKind.STRATEGY
     if suffix != ".json" and (kind := _protobuf_kind(head)):
         return kind
     if suffix == ".safetensors":
         if _TEXT.fullmatch(head):
             start = head[:60].decode(errors="replace").strip()
             raise _foreign(f"text that starts {start!r}", _DOWNLOAD_AGAIN, path)
-        return Kind.SAFETENSORS
+        return FileKind.SAFETENSORS
     if suffix == ".json" or head.lstrip(b"\n").startswith(_JSON_STARTS):
-        return Kind.JSON
+        return FileKind.JSON
     raise WrongKindError(
         f"not a strategy, group or weight file: it starts with {head[:8].hex(' ')}",
         where=path,
@@ -91,10 +91,10 @@ def _foreign(what: str, hint: str, path: Location) -> FormatError:
     return error(f"this is {what}, not a strategy, group or weight file", where=path, hint=hint)
 
 
-def _protobuf_kind(head: bytes) -> Kind | None:
+def _protobuf_kind(head: bytes) -> FileKind | None:
     """Groups and weights both start with a name and a list of numbers. Weights add a type."""
     if head[0] == tag(2, DELIMITED):
-        return Kind.GROUPS  # It has a restore list and no groups.
+        return FileKind.GROUPS  # It has a restore list and no groups.
     if head[0] != tag(1, DELIMITED):
         return None
     try:
@@ -104,11 +104,11 @@ def _protobuf_kind(head: bytes) -> Kind | None:
         name_length, at = read_varint(head, at + 1)
         at += name_length
         if head[at] != tag(2, DELIMITED):
-            return Kind.CKPT
+            return FileKind.CKPT
         length, at = read_varint(head, at + 1)
         end = min(at + length, HEAD_BYTES - 16)
         while at < end and head[at] == tag(1, VARINT):
             _, at = read_varint(head, at + 1)
     except (IndexError, ValueError):
-        return Kind.CKPT  # Cut short, which its reader will say.
-    return Kind.GROUPS if at >= end else Kind.CKPT
+        return FileKind.CKPT  # Cut short, which its reader will say.
+    return FileKind.GROUPS if at >= end else FileKind.CKPT

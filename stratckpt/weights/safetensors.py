@@ -19,6 +19,8 @@ from stratckpt.weights.dtypes import BY_CODE, INT4, INT4_BY_NIBBLE, DType
 from stratckpt.weights.index import Blueprint, Index, StoredTensor, TensorInfo, corrupt
 
 REDUNDANCY_KEY = "remove_redundancy"
+INDEX_SUFFIX = ".index.json"
+"""Added to a file's name, for the index of the parts that stand in for that file."""
 _METADATA = "__metadata__"
 _CHECKSUM_KEY = "crc_num"
 _CHECKSUM_DIGITS = 10

@@ -48,7 +48,7 @@ class Described:
         whole = {
             n: LayoutSpec.of(Layout.replicated(len(p.shape)), p.shape) for n, p in known.items()
         }
-        sizes = {name: 4 if p.dtype == "float32" else 2 for name, p in known.items()}
+        sizes = {name: p.element_bytes for name, p in known.items()}
         outline = Outline(Strategy(job.path, {0: Stage(0, whole)}), element_bytes=sizes)
         deriver = deriver_for(outline, Evidence(Parallelism(trainer=job.trainer)), job)
         strategy = deriver.derive(evidence.parallelism).strategy

@@ -18,7 +18,7 @@ from stratckpt.strategy.files import StrategyFile
 from stratckpt.strategy.loading import STRATEGY_FOLDER, StrategyReader
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import some
-from stratckpt.workflows.validate.catalogue import rules_matching
+from stratckpt.workflows.validate.catalogue import chosen_codes
 from stratckpt.workflows.validate.discovery import by_job
 from stratckpt.workflows.validate.registry import finding_for
 from stratckpt.workflows.validate.strategies import strategy_findings
@@ -40,8 +40,7 @@ def validate_commit(
     jobs = list(commit.jobs_touching(changed))
     paths = dict.fromkeys([*changed, *(path for job in jobs for path in commit.remaining(job))])
     result = validate(list(map(str, paths))) if paths else Validation((), ())
-    wanted = set(rules_matching(select)).difference(rules_matching(ignore) if ignore else ())
-    codes = {rule.code for rule in wanted}
+    codes = chosen_codes(select, ignore)
     known = {(one.code, one.item, one.message) for one in result.findings}
     more = [
         one

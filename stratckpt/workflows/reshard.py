@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import get_args
 
 from stratckpt.checkpoint.checks.coverage import require_seen
@@ -137,20 +138,19 @@ def write_folder(
         "options": options,
         "known": request.source.recorded,
     }
-    folder = (
-        None
-        if output is None
-        else OutputFolder(
+    folder = None
+    if output:
+        found = partial(occupants, output, request, plan)
+        folder = OutputFolder(
             output,
             source,
             plan,
             own,
             about=about,
             reading=reading,
-            occupants=lambda: occupants(output, request, plan),
+            occupants=found,
             force=writing.force,
         )
-    )
     outcome = write(source, plan, own, folder, reading, execution)
     contents = {file.contents for task in own for file in task.files}
     return Resharded(

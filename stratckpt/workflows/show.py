@@ -13,7 +13,7 @@ from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError
 from stratckpt.jobs.parallelism import Parallelism
-from stratckpt.jobs.progress import global_step
+from stratckpt.jobs.position import global_step
 from stratckpt.results import (
     OperatorStrategy,
     Shard,

@@ -167,8 +167,5 @@ class Run(Mapping[str, RunTensor]):
 
 def open_for_slicing(path: Location, reading: Reading) -> Run:
     source = open_run(path, reading)
-    return Run(
-        source,
-        view(source, reading, Edits(), Models.of(source, read_job(reading.config))).checkpoint,
-        reading,
-    )
+    viewed = view(source, reading, Edits(), Models.of(source, read_job(reading.config)))
+    return Run(source, viewed.checkpoint, reading)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from stratckpt.checkpoint.counters import COUNTERS, whole_number, with_counters
+from stratckpt.checkpoint.counters import BATCH_SIZE, COUNTERS, whole_number, with_counters
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core.patterns import fold
 from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
 from stratckpt.forms.opening import form_named
-from stratckpt.jobs import keys, progress
+from stratckpt.jobs import keys, position
 from stratckpt.jobs.evidence import RECORD_TOPIC, STACKED_EXPERTS, Evidence, evidence_of
 from stratckpt.jobs.job import Job, read_job
 from stratckpt.jobs.launch import JOB_FILE, Handover
@@ -124,10 +124,10 @@ class Target:
         """With the counters that the new job needs, and its parallelism for the record."""
         new = placed.parallelism
         has_counters = bool(run.tensors.keys() & COUNTERS.keys())
-        lacks_batch = has_counters and progress.BATCH_SIZE not in run.tensors
+        lacks_batch = has_counters and BATCH_SIZE not in run.tensors
         if lacks_batch and self.form == "checkpoint2" and (size := self._stated_batch_size):
-            run = with_counters(run, {progress.BATCH_SIZE: size})
-        run = progress.counted_for(run, self._saved.trainer, new.trainer, self.job)
+            run = with_counters(run, {BATCH_SIZE: size})
+        run = position.counted_for(run, self._saved.trainer, new.trainer, self.job)
         if placed.strategy.names_axes and (model := Model.from_names(run.names)):
             unlisted = run.tensors.keys() - placed.strategy.parameters.keys()
             buffers = [name for name in unlisted if (w := model.weight(name)) and not w.is_trained]
@@ -153,15 +153,15 @@ class Target:
                 )
             warn("the pynative trainer cannot load this form; --to JOB translates for the other")
             return Advice()
-        batch_size = whole_number(run, progress.BATCH_SIZE) or self._stated_batch_size
+        batch_size = whole_number(run, BATCH_SIZE) or self._stated_batch_size
         handover = Handover(
             old=self._saved,
             new=new,
             form=form,
-            resumes=progress.can_resume(run),
+            resumes=position.can_resume(run),
             has_experts=any(map(STACKED_EXPERTS.search, run.names)),
             batch_size=batch_size,
-            samples=progress.samples_seen(run, new.trainer, batch_size),
+            samples=position.samples_seen(run, new.trainer, batch_size),
         )
         folder = form_named(form).load_path(output or Location())
         if folder.store.is_remote:

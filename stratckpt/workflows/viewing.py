@@ -1,7 +1,8 @@
 """The view step: from a run as it was saved to the tensors that the output is to hold.
 
-In order: choose and rename by the source's names; translate to the target's names; resize the
-vocabulary; cast. Fused rows move last, in `planning.targeting`, since that depends on the layouts.
+In order: choose and rename by the source's names; import from Hugging Face's; resize the
+vocabulary; translate for the other trainer; cast. Fused rows move last, in `planning.targeting`,
+since that depends on the layouts.
 """
 
 from collections import Counter
@@ -14,9 +15,10 @@ from stratckpt.checkpoint.view import View
 from stratckpt.core.patterns import fold
 from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
-from stratckpt.forms.huggingface import CONFIG, companions, config_path, encoded, read_config
+from stratckpt.forms.huggingface import companions, config_path, encoded, read_config
 from stratckpt.jobs.job import Job
 from stratckpt.models import NAMING_OPTIONS, Model, Trainer, huggingface
+from stratckpt.models.huggingface import CONFIG
 from stratckpt.options import Edits, Reading
 from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Strategy
@@ -79,29 +81,24 @@ class Viewed:
 def view(source: Checkpoint, reading: Reading, edits: Edits, models: Models) -> Viewed:
     """For an output under MindFormers' names, or under whatever names the source has."""
     run, fusion = _chosen(source, reading, edits, models)
-    model, is_translated = models.wanted or _recorded_model(source), False
-    trainer: Trainer = "pynative" if fusion.is_pynative else "graph"
-    if models.wanted and (earlier := _recorded_model(source) or models.saved):
+    recorded = _recorded_model(source)
+    model = models.wanted or recorded
+    if models.wanted and (earlier := recorded or models.saved):
         models.wanted.require_same_heads(earlier, "the job", "the source")
-    is_import = huggingface.has_huggingface_names(run.names) and (reading.names or models.wanted)
-    if edits.vocab is not None and not is_import:
-        run = with_vocabulary(run, edits.vocab)
-    if is_import:
+    is_asked = bool(reading.names or models.wanted)
+    is_translated = is_asked and huggingface.has_huggingface_names(run.names)
+    if is_translated:
         run, model = _imported(run, reading, edits, models)
-        fusion, is_translated = Fusion(run, reading, wanted=model, is_import=True), True
-    elif reading.model_options or (reading.names and not Model.from_names(run.names)):
-        raise StratckptError(
-            "--names and --model-option translate a Hugging Face model, which this is not"
-            if reading.names
-            else "--model-option goes with --names mindformers",
-            where=source.path,
-        )
-    elif models.wanted and (saved := trainers.as_saved(run, models.wanted, trainer)):
-        run = trainers.translated(run, saved, models.wanted, fusion, edits.dtype)
-        is_translated = True
+        fusion = Fusion(run, reading, wanted=model, is_import=True)
+    else:
+        _refuse_import_options(run, reading)
     if edits.vocab is not None:
-        run = with_vocabulary(run, edits.vocab) if is_import else run
+        run = with_vocabulary(run, edits.vocab)
         model = model and model.with_keys({"vocab_size": edits.vocab})
+    trainer: Trainer = "pynative" if fusion.is_pynative else "graph"
+    wanted = None if is_translated else models.wanted
+    if wanted and (saved := trainers.as_saved(run, wanted, trainer)):
+        run, is_translated = trainers.translated(run, saved, wanted, fusion, edits.dtype), True
     if edits.dtype:
         run = editing.cast(run, edits.dtype, models.wanted or model or Model.from_names(run.names))
     if models.wanted and is_translated:
@@ -115,12 +112,11 @@ def view_as_huggingface(
     """`folder` is a model folder, or a config.json, that gives the sizes."""
     run, fusion = _chosen(source, reading, edits, replace(models, wanted=None))
     hub.refuse_adapters([*run.names, *(path.name for path in source.side_files)], source.path)
-    job, is_named = models.saved or _recorded_model(source), False
-    if huggingface.has_huggingface_names(run.names):
-        folder, is_named = folder or source.path, True
+    recorded, is_named = _recorded_model(source), huggingface.has_huggingface_names(run.names)
+    job, folder = models.saved or recorded, folder or (source.path if is_named else None)
     config = _base_config(folder, job, source)
     model = huggingface.model_of(config, folder or source.path)
-    for earlier in filter(None, (job, _recorded_model(source))):
+    for earlier in filter(None, (job, recorded)):
         earlier.require_same_heads(model, "the run", CONFIG)
     if job:
         huggingface.require_exportable(job)
@@ -143,7 +139,8 @@ def view_as_huggingface(
     )
     run = editing.cast(run, edits.dtype, None) if edits.dtype else run
     documents = companions(folder, config) if folder and folder.is_dir() else {}
-    behaviour = huggingface.behaviour_of(job) if models.saved and job else job.given if job else {}
+    behaviour = recorded.given if recorded else {}
+    behaviour = huggingface.behaviour_of(models.saved) if models.saved else behaviour
     documents[CONFIG] = encoded(huggingface.config_for(config, model, behaviour, _main_dtype(run)))
     fusion.require_fused_order()
     # With the files go their strings.
@@ -167,6 +164,14 @@ def _chosen(
         source_names={after: before for before, after in new.items()},
     )
     return editing.with_names(run, new) if new else run, fusion
+
+
+def _refuse_import_options(run: Checkpoint, reading: Reading) -> None:
+    if reading.names and (reading.model_options or not Model.from_names(run.names)):
+        message = "--names and --model-option translate a Hugging Face model, which this is not"
+        raise StratckptError(message, where=run.path)
+    if reading.model_options:
+        raise StratckptError("--model-option goes with --names mindformers", where=run.path)
 
 
 def _imported(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError, warn
 from stratckpt.planning.plan import Plan, Task
-from stratckpt.storage.listing import each
+from stratckpt.storage.listing import existing
 from stratckpt.storage.location import Location
 from stratckpt.text import some
 from stratckpt.writing.identity import Identity
@@ -69,13 +69,10 @@ class Occupancy:
         if self._record:
             listed |= {*self._record.files, *self._record.documents}
         same_save, others = self.occupants()
-        names = sorted(
-            {*self.plan.weight_names, *self.plan.documents, *listed}.union(
-                () if self._record else same_save
-            )
-        )
-        found = each(lambda name: (self.root / name).exists(), names, self.root)
-        leaving = {name for name, exists in zip(names, found, strict=True) if exists}
+        names = {*self.plan.weight_names, *self.plan.documents, *listed}
+        names.update(() if self._record else same_save)
+        found = set(existing(self.root / name for name in names))
+        leaving = {name for name in names if self.root / name in found}
         unlisted = leaving - listed if self._record else ()
         foreign = {name for name in unlisted if not has_document(self.root, self.plan, name)}
         if staying := sorted({*same_save, *others} - leaving | foreign):

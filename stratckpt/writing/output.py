@@ -10,6 +10,7 @@ from stratckpt.errors import StratckptError
 from stratckpt.planning.plan import Plan, Task
 from stratckpt.storage.local_drafts import draft_suffix
 from stratckpt.storage.location import STANDARD_STREAM, Location, locate
+from stratckpt.weights.safetensors import INDEX_SUFFIX
 from stratckpt.writing.execute import Batch, Drafted
 from stratckpt.writing.safety import require_writable
 
@@ -64,7 +65,7 @@ class LooseFiles:
     def preview(self) -> Preview:
         for name in self._plan.weight_names:
             require_writable(locate(name), force=self._force)
-            if not self._is_pipe and (index := locate(f"{name}.index.json")).exists():
+            if not self._is_pipe and (index := locate(name + INDEX_SUFFIX)).exists():
                 raise StratckptError(
                     f"loaders would take it in place of the parts that {index.name} lists",
                     where=name,

@@ -13,7 +13,7 @@ from stratckpt.checkpoint.workers import Workers
 from stratckpt.findings import Fault, Problem
 from stratckpt.progress import Progress
 from stratckpt.storage.documents import parse_json
-from stratckpt.storage.listing import each
+from stratckpt.storage.listing import each, existing
 from stratckpt.storage.location import Location
 from stratckpt.storage.store import AccessDeniedError, Extent
 from stratckpt.text import counted, some
@@ -31,8 +31,8 @@ def unwritten_files(root: Location) -> list[str]:
     """What the output at `root` lacks. Nodes' own folders, copied together, lack nothing."""
     if not (names := read_manifest(root / STATE_FOLDER)):
         return []
-    found = each(lambda name: (root / name).exists(), names, root)
-    absent = [name for name, exists in zip(names, found, strict=True) if not exists]
+    found = set(existing(root / name for name in names))
+    absent = [name for name in names if root / name not in found]
     parts = list(read_parts(root / RECORD_FOLDER).values()) if absent else []
     if parts and (record := Record.joined(parts)).files.keys() >= {*names} - {*record.documents}:
         return []  # It was whole once, and training has removed that step since.

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import stratckpt
-from stratckpt.jobs.batch import Batch
+from stratckpt.jobs.batch import GlobalBatch
 from stratckpt.jobs.parallelism import Parallelism
 from tests import naive
 from tests.jobs.support import SAVES, at, parsed, printed_keys, varied, yaml_of
@@ -60,14 +60,14 @@ def test_a_record_remembers_what_layouts_do_not_show(tmp_path):
 @pytest.mark.parametrize(
     ("old", "size", "new", "expected"),
     [
-        (Batch(8, 2, 3), 48, Parallelism(dp=6), (2, 4)),
-        (Batch(8, 2, 3), 48, Parallelism(dp=16), (1, 3)),
-        (Batch(8), 15, Parallelism(dp=6), (1, 2)),  # 12 and 18 are as near.
-        (Batch(8), 16, Parallelism(dp=6), (1, 3)),
-        (Batch(2, 4), 8, Parallelism(dp=2, pp=4), (1, 4)),
-        (Batch(8), 8, Parallelism(dp=8, pp=2), (1, 2)),
-        (Batch(8), 8, Parallelism(), (8, 1)),
-        (Batch(4, 1, 2, copies=2), 16, Parallelism(dp=2), (1, 4)),
+        (GlobalBatch(8, 2, 3), 48, Parallelism(dp=6), (2, 4)),
+        (GlobalBatch(8, 2, 3), 48, Parallelism(dp=16), (1, 3)),
+        (GlobalBatch(8), 15, Parallelism(dp=6), (1, 2)),  # 12 and 18 are as near.
+        (GlobalBatch(8), 16, Parallelism(dp=6), (1, 3)),
+        (GlobalBatch(2, 4), 8, Parallelism(dp=2, pp=4), (1, 4)),
+        (GlobalBatch(8), 8, Parallelism(dp=8, pp=2), (1, 2)),
+        (GlobalBatch(8), 8, Parallelism(), (8, 1)),
+        (GlobalBatch(4, 1, 2, copies=2), 16, Parallelism(dp=2), (1, 4)),
     ],
 )
 def test_the_nearest_batch(old, size, new, expected):

@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
-from stratckpt.cli.framework import Group
+from stratckpt.cli.framework import CommandGroup
 
 
-class _Infer(Group):
+class _Infer(CommandGroup):
     modules: ClassVar = {
         "degrees": "stratckpt.cli.infer.degrees",
         **dict.fromkeys(

@@ -53,8 +53,8 @@ def op(
 
 def redistribute(
     case: flags.Case = None,
-    source: flags.Source = None,
-    target: flags.Target = None,
+    source: flags.SourceLayout = None,
+    target: flags.TargetLayout = None,
     shapes: Annotated[
         list[str] | None,
         option("--shape", "The full shape. Give a second to reshape.", metavar="16,32"),
@@ -84,8 +84,8 @@ def graph(
     out_cut: flags.OutCut = None,
     attrs: flags.Attrs = None,
     devices: flags.Devices = None,
-    source: flags.Source = None,
-    target: flags.Target = None,
+    source: flags.SourceLayout = None,
+    target: flags.TargetLayout = None,
     alltoall: flags.AllToAll = None,
     rank: flags.Rank = None,
     release: flags.MindSpore = None,

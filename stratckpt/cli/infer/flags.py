@@ -76,7 +76,7 @@ MindSpore = Annotated[
     Release | None,
     typer.Option("--mindspore", help="The MindSpore release whose rules convolutions follow."),
 ]
-Source = Annotated[
+SourceLayout = Annotated[
     str | None,
     option(
         "--from",
@@ -84,7 +84,7 @@ Source = Annotated[
         metavar="MATRIX:MAP",
     ),
 ]
-Target = Annotated[str | None, option("--to", "The target layout.", metavar="MATRIX:MAP")]
+TargetLayout = Annotated[str | None, option("--to", "The target layout.", metavar="MATRIX:MAP")]
 AllToAll = Annotated[
     bool | None,
     typer.Option("--alltoall/--no-alltoall", help="Whether redistribution may use AlltoAll."),

@@ -15,7 +15,7 @@ from stratckpt.forms.checkpoint2.files import METADATA
 from stratckpt.forms.checkpoint2.layouts import Layouts, is_block
 from stratckpt.forms.checkpoint2.metadata import Metadata, Storage
 from stratckpt.storage.documents import file_within
-from stratckpt.storage.listing import each
+from stratckpt.storage.listing import existing
 from stratckpt.storage.location import Location
 from stratckpt.weights.files import WeightIndexer
 from stratckpt.weights.index import WeightFile
@@ -34,8 +34,8 @@ class Assembly:
         self.listed = metadata.tensors.keys() | metadata.misfits.keys()
         ranks = metadata.rank_of_files()
         paths = {name: file_within(folder, name, metadata.path) for name in ranks}
-        exist = each(Location.exists, list(paths.values()), folder)
-        present = [name for name, exists in zip(paths, exist, strict=True) if exists]
+        found = set(existing(paths.values()))
+        present = [name for name, path in paths.items() if path in found]
         files = WeightIndexer().all([paths[name] for name in present])
         self._files = dict(zip(present, files, strict=True))
         self._rank_of = {file: ranks[name] for name, file in self._files.items()}

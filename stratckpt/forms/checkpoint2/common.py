@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from stratckpt.checkpoint.counters import (
+    BATCH_SIZE,
     COUNTERS,
     EXTRAS,
     GLOBAL_STEP,
+    SAMPLES,
     counter_tensor,
     read_counter,
     stored_values,
@@ -21,7 +23,7 @@ from stratckpt.forms.checkpoint2.files import COMMON, iteration_number
 from stratckpt.storage.documents import read_json
 from stratckpt.storage.location import Location
 
-_NEEDED_TO_RESUME = ("epoch_num", "step_num", GLOBAL_STEP, "global_batch_size")
+_NEEDED_TO_RESUME = ("epoch_num", "step_num", GLOBAL_STEP, BATCH_SIZE)
 
 
 def read_common(folder: Location) -> dict[str, Any]:
@@ -41,7 +43,7 @@ def stated_step(folder: Location) -> Step | None:
     """For a save that may be too damaged to open. Its folder's number is then the last resort."""
     with suppress(FormatError):
         common = read_common(folder)
-        if step := step_of(common, is_pynative="consumed_samples" in common):
+        if step := step_of(common, is_pynative=SAMPLES in common):
             return step
     number = iteration_number(folder)
     return None if number is None else Step(0, number)
@@ -74,8 +76,7 @@ def with_common(
         message = "it is missing, so the save has no counters to resume from"
         problems.append(Problem(message, path, hint="copy it here", fault=Fault.DOUBTFUL_STEP))
     strategy = checkpoint.strategy
-    # One device saves no layouts, but only the pynative trainer counts samples.
-    is_pynative = strategy.names_axes if strategy else "consumed_samples" in common
+    is_pynative = strategy.names_axes if strategy else SAMPLES in common  # One device.
     step = step_of(common, is_pynative=is_pynative)
     return replace(checkpoint, tensors=tensors, extras=extras, step=step, problems=problems)
 
@@ -90,7 +91,7 @@ def common_for(source: Checkpoint) -> dict[str, Any]:
     counters |= source.extras
     if absent := [name for name, value in counters.items() if value is None]:
         options = (
-            "--global-batch-size N" if name == "global_batch_size" else f"--counter {name}=N"
+            "--global-batch-size N" if name == BATCH_SIZE else f"--counter {name}=N"
             for name in absent
         )
         raise StratckptError(

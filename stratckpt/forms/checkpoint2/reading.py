@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from stratckpt.checkpoint.counters import SAMPLES
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, FormatError, Problem
@@ -79,7 +80,7 @@ def _matching(iterations: dict[int, Location], wanted: int | str) -> Location | 
             continue  # A damaged save must not hide the others.
         is_epoch = choice.epoch in (None, common.get("epoch_num", 0))
         # The pynative trainer's step_num is the total that it plans, the same in every save.
-        step_num = None if "consumed_samples" in common else common.get("step_num")
+        step_num = None if SAMPLES in common else common.get("step_num")
         if is_epoch and choice.step in (number, common.get("global_step"), step_num):
             return folder
     return None

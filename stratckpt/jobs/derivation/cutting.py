@@ -144,10 +144,8 @@ class Cutting:
         if not layout.ndim or max(old.ep, self.new.ep) == 1:
             return False
         # A job may state an ep for experts that go by another name.
-        return bool(STACKED_EXPERTS.search(name)) or layout.mesh_cuts[0] == old.ep not in (
-            1,
-            old.mp,
-        )
+        is_cut_by_ep = layout.mesh_cuts[0] == old.ep and old.ep not in (1, old.mp)
+        return is_cut_by_ep or bool(STACKED_EXPERTS.search(name))
 
     def _require_example(self, kind: Kind, template: int) -> None:
         name, strategies = kind.names[0], self.inventory.strategies

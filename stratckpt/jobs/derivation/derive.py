@@ -16,7 +16,7 @@ from stratckpt.jobs.derivation import rescaling
 from stratckpt.jobs.derivation.cutting import SEE_DEGREES, Cut, Cutting
 from stratckpt.jobs.derivation.inventory import Inventory, Kind
 from stratckpt.jobs.derivation.request import requested
-from stratckpt.jobs.derivation.staging import Stages, Staging
+from stratckpt.jobs.derivation.staging import StagesByName, Staging
 from stratckpt.jobs.evidence import STACKED_EXPERTS, Evidence
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.options import Degrees
@@ -68,7 +68,7 @@ class Deriver:
                     cut = cutting.cut(kind, is_tied_copy=True) if is_tied_copy else first
                     self._enter(stages[number], name, cut, new)
                     self._enter_operators(stages[number], name, cut, own)
-        if (new.pp, new.layer_stages, new.trainer) == (old.pp, old.layer_stages, old.trainer):
+        if new.is_staged_like(old):
             self._enter_links(stages, new)
         held = Counter(new.layer_stages)
         layers = tuple(held[stage] for stage in range(new.pp)) if held else ()
@@ -153,7 +153,7 @@ class Deriver:
 
     def _kinds_by_stage(self, pipeline: Parallelism) -> list[Counter[Kind]]:
         if pipeline not in self._dealt:
-            stages_of: Stages = self._staging.deal(pipeline, [])
+            stages_of: StagesByName = self._staging.deal(pipeline, [])
             held: list[Counter[Kind]] = [Counter() for _ in range(pipeline.pp)]
             for kind in self.inventory.kinds:
                 for stage in (stage for name in kind.names for stage in stages_of[name]):

@@ -165,5 +165,5 @@ class Inventory:
 
     def _nbytes(self, name: str, shape: Shape) -> int:
         if parameter := self.expected.get(name):
-            return prod(shape) * (4 if parameter.dtype == "float32" else 2)
+            return prod(shape) * parameter.element_bytes
         return self.source.nbytes(name, shape)

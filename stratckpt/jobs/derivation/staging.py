@@ -15,7 +15,7 @@ from stratckpt.strategy.files import PIPELINE_LINKS, TABLE_LOOKUPS
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import some
 
-Stages = dict[str, tuple[int, ...]]
+StagesByName = dict[str, tuple[int, ...]]
 """Each parameter's stages. A tied one has two."""
 _FIRST, _LAST, _LAST_LAYER = "first", "last", "last layer"
 
@@ -29,15 +29,11 @@ class Staging:
     strategies: Sequence[Strategy]
     """The source first."""
 
-    def deal(self, new: Parallelism, notes: list[str]) -> Stages:
+    def deal(self, new: Parallelism, notes: list[str]) -> StagesByName:
         if new.pp == 1:
             return dict.fromkeys(self.roles, (0,))
         of_layer = new.layer_stages
-        is_kept = (new.pp, of_layer, new.folds_back) == (
-            self.old.pp,
-            self.old.layer_stages,
-            self.old.folds_back,
-        )
+        is_kept = new.is_staged_like(self.old) and new.folds_back == self.old.folds_back
         is_graph = new.trainer == "graph"
         ends = {
             _FIRST: 0,
@@ -47,11 +43,11 @@ class Staging:
         # The pynative trainer's last stage embeds again, for its MTP layers.
         embeds_twice = not is_graph and any(name.startswith("mtp.") for name in self.roles)
         listed = self.strategies[0].parameters
-        stages: Stages = {}
+        stages: StagesByName = {}
         guessed: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for name, role in self.roles.items():
             places: tuple[str, ...] | None
-            if is_kept and name in listed and new.trainer == self.old.trainer:
+            if is_kept and name in listed:
                 stages[name] = tuple(listed[name])
                 continue
             if (layer := self.layers.positions.get(name)) is not None:

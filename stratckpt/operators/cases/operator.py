@@ -10,7 +10,7 @@ from stratckpt.operators.cases.shapes import read_shape
 from stratckpt.operators.cluster import Cluster
 from stratckpt.operators.conv.search import Search
 from stratckpt.operators.errors import CaseError
-from stratckpt.operators.family import REPEATS_LAST, Family
+from stratckpt.operators.family import REPEATS_LAST, OperatorFamily
 from stratckpt.operators.infer import family_of, suggestion
 from stratckpt.operators.names import Naming
 from stratckpt.storage.documents import check_schema
@@ -64,7 +64,7 @@ def read_operator_case(document: Any, where: object, *, hashed: bool = True) -> 
     return OperatorCase(call, search if document.get("strategy") is None else None, naming)
 
 
-def _attributes(document: Mapping[str, Any], family: type[Family]) -> dict[str, Any]:
+def _attributes(document: Mapping[str, Any], family: type[OperatorFamily]) -> dict[str, Any]:
     op, attrs, extra = document["op"], document.get("attrs", {}), document.get("extra", [])
     known = {*family.constants, *(family.attributes or ()), REPEATS_LAST}
     if len(extra) > len(family.constants):

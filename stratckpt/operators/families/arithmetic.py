@@ -7,10 +7,10 @@ from stratckpt.core.box import Shape
 from stratckpt.core.layout import UNCUT
 from stratckpt.operators.broadcast import broadcast_cuts, broadcast_shape, stretched
 from stratckpt.operators.call import Call
-from stratckpt.operators.family import Family, Placement, axes_in_order
+from stratckpt.operators.family import Arrangement, OperatorFamily, axes_in_order
 
 
-class Arithmetic(Family):
+class Arithmetic(OperatorFamily):
     ops = (
         *("Add", "TensorAdd", "Sub", "Mul", "RealDiv", "Div", "FloorDiv", "Mod", "FloorMod", "Pow"),
         *("Maximum", "Minimum", "LogicalAnd", "LogicalOr"),
@@ -29,7 +29,7 @@ class Arithmetic(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [self.result]
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         matrix = broadcast_cuts(self.shapes, self.strategy)
         maps = [
             [
@@ -38,7 +38,7 @@ class Arithmetic(Family):
             ]
             for cuts in self.strategy
         ]
-        return Placement(matrix, maps, [axes_in_order(len(matrix))])
+        return Arrangement(matrix, maps, [axes_in_order(len(matrix))])
 
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:

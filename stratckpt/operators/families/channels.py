@@ -7,11 +7,11 @@ from typing import ClassVar
 from stratckpt.core.box import Shape
 from stratckpt.operators.call import Call
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import Family, Names, Placement, axes_in_order
+from stratckpt.operators.family import Arrangement, Names, OperatorFamily, axes_in_order
 from stratckpt.operators.sharding import OperatorSharding
 
 
-class BiasAdd(Family):
+class BiasAdd(OperatorFamily):
     ops: ClassVar[Names] = ("BiasAdd",)
     inputs: ClassVar[Names] = ("x", "bias")
     attributes: ClassVar[Names] = ("data_format",)
@@ -30,7 +30,7 @@ class BiasAdd(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return self.shapes[: len(self.outputs)]
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         cuts, *vectors = self.strategy
         for name, [parts] in zip(self.inputs[1:], vectors, strict=True):
             if parts != cuts[1]:
@@ -39,7 +39,7 @@ class BiasAdd(Family):
                     f"x cuts its channels into {cuts[1]} parts, but {name} into {parts}",
                 )
         maps = [axes_in_order(len(cuts))] + [[len(cuts) - 2]] * len(vectors)
-        return Placement(cuts, maps, maps[: len(self.outputs)])
+        return Arrangement(cuts, maps, maps[: len(self.outputs)])
 
 
 class BatchNorm(BiasAdd):

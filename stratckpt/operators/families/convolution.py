@@ -13,7 +13,7 @@ from stratckpt.operators.conv.exchange import Halos
 from stratckpt.operators.conv.nodes import with_halos
 from stratckpt.operators.conv.window import Window, output_length, same_pads
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import Family, Names, Placement, add_forward
+from stratckpt.operators.family import Arrangement, Names, OperatorFamily, add_forward
 from stratckpt.operators.graph import GraphBuilder, Value
 from stratckpt.operators.sharding import Collective, OperatorSharding
 
@@ -21,7 +21,7 @@ _BATCH, _CONTRACTED, _H, _W, _PRODUCED = 4, 3, 2, 1, 0
 _PAD_MODES = ("pad", "same", "valid")
 
 
-class Conv2D(Family):
+class Conv2D(OperatorFamily):
     ops: ClassVar[Names] = ("Conv2D",)
     inputs = ("x", "weight")
     attributes = (
@@ -46,7 +46,7 @@ class Conv2D(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [(self.shapes[0][0], self.channels, *(window.output for window in self.windows))]
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         x, weight = self.strategy
         order = -1 if self.transposed else 1
         produced, contracted = weight[:2][::order]
@@ -64,7 +64,7 @@ class Conv2D(Family):
                 "1.5-attributes", "with dilation or groups, MindSpore 1.5 cuts only the batch dim"
             )
         self._cut_windows()
-        return Placement(
+        return Arrangement(
             (*x, produced),
             [[_BATCH, _CONTRACTED, _H, _W], [*[_PRODUCED, _CONTRACTED][::order], UNCUT, UNCUT]],
             [[_BATCH, _PRODUCED, _H, _W]],

@@ -11,9 +11,9 @@ from stratckpt.core.layout import UNCUT
 from stratckpt.operators.call import Call, spelled
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.family import (
-    Family,
+    Arrangement,
     Names,
-    Placement,
+    OperatorFamily,
     add_forward,
     axes_in_order,
     partial_shape,
@@ -24,7 +24,7 @@ from stratckpt.operators.sharding import Collective, OperatorSharding
 _MANUAL = ("manual_split", "manual_split_with_offset")
 
 
-class Gather(Family):
+class Gather(OperatorFamily):
     ops: ClassVar[Names] = ("Gather", "GatherV2", "SparseGatherV2")
     inputs = ("table", "indices")
     constants = ("axis",)
@@ -55,7 +55,7 @@ class Gather(Family):
     def row_blocks(self) -> tuple[int, ...]:
         return () if self._is_plain() else self.rows
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         if self.rows and self.axis:
             raise Refused("manual-split", "a manual split needs axis 0")
         if self._is_plain():
@@ -119,7 +119,7 @@ class Gather(Family):
     def _is_plain(self) -> bool:
         return bool(self.batch_dims) or self.strategy[0][self.axis] == 1
 
-    def _plain(self) -> Placement:
+    def _plain(self) -> Arrangement:
         (table, indices), shared = self.strategy, self.batch_dims
         if table[self.axis] > 1 or table[:shared] != indices[:shared]:
             raise Refused(
@@ -131,9 +131,9 @@ class Gather(Family):
         axes = axes_in_order(len(matrix))
         of_table, of_indices = axes[:shared] + axes[len(indices) :], axes[: len(indices)]
         output = of_table[: self.axis] + of_indices[shared:] + of_table[self.axis + 1 :]
-        return Placement(matrix, [of_table, of_indices], [output], repeats_first=False)
+        return Arrangement(matrix, [of_table, of_indices], [output], repeats_first=False)
 
-    def _manual(self) -> Placement:
+    def _manual(self) -> Arrangement:
         table, indices = self.strategy
         blocks = len(self.rows)
         self.require_ndim(1, bool(indices), "at least 1")
@@ -152,22 +152,22 @@ class Gather(Family):
         if unmet := [text for text, met in requirements.items() if not met]:
             raise Refused("manual-split", f"a manual split needs {unmet[0]}")
         axes, lead = axes_in_order(len(table)), [UNCUT] * (len(indices) - 1)
-        return Placement(table, [axes, lead + axes[:1]], [lead + axes])
+        return Arrangement(table, [axes, lead + axes[:1]], [lead + axes])
 
-    def _both_cut(self) -> Placement:
+    def _both_cut(self) -> Arrangement:
         """The looked-up axis and the indices are both cut, which works in three forms."""
         over_rows = [Collective("AllReduce", (0,), "sum")]
         if prod(map(prod, self.strategy)) == self.devices:
             match self.axis, self.strategy[0], self.strategy[1]:
                 case 0, (rows, 1), (batch, 1):
                     maps = [[0, UNCUT], [1, UNCUT]]
-                    return Placement((batch, rows), maps, [[1, UNCUT, UNCUT]], over_rows)
+                    return Arrangement((batch, rows), maps, [[1, UNCUT, UNCUT]], over_rows)
                 case 0, (rows, 1), (batch, sequence) if batch > 1:
                     maps = [[0, UNCUT], [2, 1]]
-                    return Placement((batch, sequence, rows), maps, [[2, 1, UNCUT]], over_rows)
+                    return Arrangement((batch, sequence, rows), maps, [[2, 1, UNCUT]], over_rows)
                 case 0, (rows, columns), (batch,):
                     over_rows = [Collective("AllReduce", (1,), "sum")]
-                    return Placement((batch, rows, columns), [[1, 0], [2]], [[2, 0]], over_rows)
+                    return Arrangement((batch, rows, columns), [[1, 0], [2]], [[2, 0]], over_rows)
                 case 1, (_, _), (_,):
                     raise Refused(
                         "miscompiled",
@@ -181,7 +181,7 @@ class Gather(Family):
             f"{self.devices} devices, and a strategy [[a, 1], [b, c]] or [[a, e], [b]] with b > 1",
         )
 
-    def _table_cut(self) -> Placement:
+    def _table_cut(self) -> Arrangement:
         table, indices = self.strategy
         self.require_ndim(0, len(table) <= 2, "at most 2 when its looked-up axis is cut")
         self.require_ndim(1, bool(indices), "at least 1 when the looked-up axis is cut")
@@ -196,20 +196,20 @@ class Gather(Family):
             if self.call.out_strategy is not None:
                 raise Refused("out-strategy", "a lookup on a cut axis 1 takes no output strategy")
             scatter = Collective("ReduceScatter", (0,), "sum")
-            return Placement(table, [axes, whole], [[0, *whole]], [scatter], (1, prod(table)))
+            return Arrangement(table, [axes, whole], [[0, *whole]], [scatter], (1, prod(table)))
         combine = Collective("AllReduce", (axes[0],), "sum")
-        placement = Placement(
+        arrangement = Arrangement(
             table, [axes, whole], [whole + axes[1:]], [combine], repeats_first=True
         )
         if self.call.out_strategy is None and self.shapes[1][0] % table[0] == 0:
-            return _scattered(placement)
-        return self._with_out_strategy(placement)
+            return _scattered(arrangement)
+        return self._with_out_strategy(arrangement)
 
-    def _with_out_strategy(self, placement: Placement) -> Placement:
+    def _with_out_strategy(self, arrangement: Arrangement) -> Arrangement:
         """An output strategy chooses between AllReduce and ReduceScatter."""
         if self.call.out_strategy is None:
-            return placement
-        choices = [placement, _scattered(placement)] if placement.forward else [placement]
+            return arrangement
+        choices = [arrangement, _scattered(arrangement)] if arrangement.forward else [arrangement]
         by_strategy = {choice.out_strategy: choice for choice in choices}
         if self.call.out_strategy not in by_strategy:
             raise Refused(
@@ -227,13 +227,13 @@ class EmbeddingLookup(Gather):
     constants = ("offset",)
     attributes = ("primitive_target", *_MANUAL)
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         if self.attrs.get("primitive_target") != "CPU" or self.attrs.get("offset", 0):
             raise Refused(
                 "embedding-target",
                 'EmbeddingLookup shards only with primitive_target "CPU" and offset 0',
             )
-        return super().placement()
+        return super().arrangement()
 
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:
@@ -251,12 +251,12 @@ class EmbeddingLookup(Gather):
         return [add_forward(graph, sharding, found, naming.forward(0))]
 
 
-def _scattered(placement: Placement) -> Placement:
-    """`placement` with a ReduceScatter, which cuts the result's dim 0 further."""
-    [step], [[first, *rest]] = placement.forward, placement.outputs
+def _scattered(arrangement: Arrangement) -> Arrangement:
+    """`arrangement` with a ReduceScatter, which cuts the result's dim 0 further."""
+    [step], [[first, *rest]] = arrangement.forward, arrangement.outputs
     assert isinstance(first, int)
     return replace(
-        placement,
+        arrangement,
         outputs=[[(first, *step.axes), *rest]],
         forward=[replace(step, op="ReduceScatter")],
     )

@@ -10,7 +10,7 @@ from stratckpt.core.layout import UNCUT
 from stratckpt.operators.broadcast import broadcast_cuts, broadcast_shape, stretched
 from stratckpt.operators.call import Call, spelled
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import Family, Names, Placement, axes_in_order
+from stratckpt.operators.family import Arrangement, Names, OperatorFamily, axes_in_order
 from stratckpt.operators.graph import GraphBuilder, Value
 from stratckpt.operators.sharding import Collective, OperatorSharding
 
@@ -18,7 +18,7 @@ _M, _K, _N = 2, 1, 0
 _T = TypeVar("_T")
 
 
-class MatMul(Family):
+class MatMul(OperatorFamily):
     ops = ("MatMul", "BatchMatMul")
     inputs = ("x", "weight")
     attributes: ClassVar[Names] = ("transpose_a", "transpose_b")
@@ -42,11 +42,13 @@ class MatMul(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [self.result]
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         if self._gathers_inputs():
             self._scatters(self.strategy[0], contracted=1)
             gathers = [Collective("AllGather", (axis,)) for axis in (0, 1)]
-            return Placement(self.strategy[0], [axes_in_order(2)] * 2, [axes_in_order(2)], gathers)
+            return Arrangement(
+                self.strategy[0], [axes_in_order(2)] * 2, [axes_in_order(2)], gathers
+            )
         a, b = map(_swapped, self.strategy, self.transposes)
         (m, k), (other_k, n) = a[-2:], b[-2:]
         if k != other_k:
@@ -59,11 +61,11 @@ class MatMul(Family):
         inputs = [self._tensor_map(0, _M, _K), self._tensor_map(1, _K, _N)]
         if self._scatters((*batch, m, n), contracted=k):
             scatter = Collective("ReduceScatter", (_K,), "sum")
-            return Placement(
+            return Arrangement(
                 matrix, inputs, [axes_in_order(2)], [scatter], output_matrix=(m * k, n)
             )
         output = [axis for axis in axes_in_order(len(matrix)) if axis != _K]
-        return Placement(matrix, inputs, [output], [Collective("AllReduce", (_K,), "sum")])
+        return Arrangement(matrix, inputs, [output], [Collective("AllReduce", (_K,), "sum")])
 
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:

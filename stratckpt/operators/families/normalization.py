@@ -7,12 +7,12 @@ from stratckpt.core.box import Shape
 from stratckpt.core.layout import UNCUT
 from stratckpt.operators.call import Call
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import Family, Placement, add_forward, axes_in_order
+from stratckpt.operators.family import Arrangement, OperatorFamily, add_forward, axes_in_order
 from stratckpt.operators.graph import GraphBuilder, Value
 from stratckpt.operators.sharding import Collective, OperatorSharding
 
 
-class _Normalization(Family):
+class _Normalization(OperatorFamily):
     first_normalised: int
 
     def __init__(self, call: Call) -> None:
@@ -29,7 +29,7 @@ class _Normalization(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return self._with_statistics(self.shapes[0], 1)
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         x, *parameters = self.strategy
         for name, cuts in zip(self.inputs[1:], parameters, strict=True):
             if cuts != (tail := x[len(x) - len(cuts) :]):
@@ -40,7 +40,7 @@ class _Normalization(Family):
         axes = axes_in_order(len(x))
         inputs = [axes_in_order(len(cuts)) for cuts in self.strategy]
         combine = Collective("AllReduce", tuple(axes[self.first_normalised :]), "sum")
-        return Placement(x, inputs, self._with_statistics(axes, UNCUT), [combine])
+        return Arrangement(x, inputs, self._with_statistics(axes, UNCUT), [combine])
 
     def _with_statistics(self, per_dim: Sequence[int], normalised: int) -> list[tuple[int, ...]]:
         kept = per_dim[: self.first_normalised]
@@ -61,14 +61,14 @@ class LayerNorm(_Normalization):
                 raise CaseError(f"{key} is {self.attrs[key]}; the only negative axis allowed is -1")
         self.first_normalised = self.dim(self.attrs.get("begin_norm_axis", 1), len(self.shapes[0]))
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         for dim, parts in enumerate(self.strategy[0]):
             if dim >= self.first_normalised and parts > 1:
                 raise Refused(
                     "normalised-dim",
                     f"LayerNorm normalises dim {dim}, which is cut into {parts} parts",
                 )
-        return super().placement()
+        return super().arrangement()
 
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:

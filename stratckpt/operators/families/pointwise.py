@@ -6,12 +6,12 @@ from typing import ClassVar
 
 from stratckpt.operators.call import Call
 from stratckpt.operators.errors import CaseError, Refused
-from stratckpt.operators.family import Family, Names, Placement, axes_in_order
+from stratckpt.operators.family import Arrangement, Names, OperatorFamily, axes_in_order
 from stratckpt.operators.names import Naming
 from stratckpt.operators.sharding import OperatorSharding
 
 
-class Unary(Family):
+class Unary(OperatorFamily):
     ops: ClassVar[Names] = (
         *("ReLU", "ReLU6", "GeLU", "Gelu", "FastGeLU", "FastGelu", "SiLU", "Elu", "SeLU", "Mish"),
         *("Sigmoid", "HSigmoid", "Softplus", "Softsign", "Tanh", "Erf", "Erfc"),
@@ -21,9 +21,9 @@ class Unary(Family):
     )
     attributes = None
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         [cuts] = self.strategy
-        return Placement(
+        return Arrangement(
             cuts, [axes_in_order(len(cuts))], [axes_in_order(len(cuts))] * len(self.outputs)
         )
 
@@ -49,11 +49,11 @@ class Cast(Unary):
         return replace(super().shard(), notes=(note,))
 
 
-class Softmax(Family):
+class Softmax(OperatorFamily):
     ops = ("Softmax", "LogSoftmax")
     attributes = ("axis",)
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         [cuts] = self.strategy
         self.require_ndim(0, bool(cuts), "at least 1")
         if not (normalised := self.dims(self.attrs.get("axis", -1), len(cuts))):
@@ -64,7 +64,7 @@ class Softmax(Family):
                     "softmax-axis",
                     f"{self.call.op} normalises dim {dim}, which is cut into {cuts[dim]} parts",
                 )
-        return Placement(cuts, [axes_in_order(len(cuts))], [axes_in_order(len(cuts))])
+        return Arrangement(cuts, [axes_in_order(len(cuts))], [axes_in_order(len(cuts))])
 
     @classmethod
     def variants(cls, call: Call) -> Iterator[Call]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import UNCUT
 from stratckpt.operators.call import Call
-from stratckpt.operators.family import Family, Placement, add_forward, axes_in_order
+from stratckpt.operators.family import Arrangement, OperatorFamily, add_forward, axes_in_order
 from stratckpt.operators.graph import GraphBuilder, Value
 from stratckpt.operators.sharding import Collective, OperatorSharding
 
@@ -18,7 +18,7 @@ _COMBINED_BY = {
 }
 
 
-class Reduce(Family):
+class Reduce(OperatorFamily):
     ops = tuple(_COMBINED_BY)
     constants = ("axis",)
     attributes = ("keep_dims", "cross_batch")
@@ -31,7 +31,7 @@ class Reduce(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [self._after(self.shapes[0], kept_as=1)]
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         [cuts] = self.strategy
         axes = axes_in_order(len(cuts))
         combine = Collective(
@@ -39,7 +39,7 @@ class Reduce(Family):
         )
         data_parallel = cuts[:1] == (self.devices,)
         local = self.attrs.get("cross_batch") and (self.call.op != "ReduceMean" or data_parallel)
-        return Placement(
+        return Arrangement(
             cuts, [axes], [self._after(axes, kept_as=UNCUT)], [] if local else [combine]
         )
 

@@ -12,14 +12,14 @@ from stratckpt.core.layout import UNCUT
 from stratckpt.operators.call import Call, spelled
 from stratckpt.operators.errors import CaseError, Refused
 from stratckpt.operators.families.pointwise import Unary
-from stratckpt.operators.family import Family, Placement, axes_in_order
+from stratckpt.operators.family import Arrangement, OperatorFamily, axes_in_order
 from stratckpt.operators.graph import GraphBuilder, Value
 from stratckpt.operators.redistribution.nodes import add_moves
 from stratckpt.operators.redistribution.plan import Redistribution, redistribute
 from stratckpt.operators.sharding import OperatorSharding
 
 
-class Reshape(Family):
+class Reshape(OperatorFamily):
     ops = ("Reshape",)
     constants = ("shape",)
     takes_out_strategy = True
@@ -40,10 +40,10 @@ class Reshape(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [self.result]
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         [cuts] = self.strategy
         # With no operator before it to say otherwise, the compiler repeats along the slowest axis.
-        return Placement(
+        return Arrangement(
             cuts, [axes_in_order(len(cuts))], [[UNCUT] * len(self.result)], repeats_first=True
         )
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from stratckpt.core.box import Shape
 from stratckpt.operators.call import Call
 from stratckpt.operators.errors import CaseError
-from stratckpt.operators.family import Family, Placement, axes_in_order
+from stratckpt.operators.family import Arrangement, OperatorFamily, axes_in_order
 
 
-class Transpose(Family):
+class Transpose(OperatorFamily):
     ops = ("Transpose",)
     constants = ("perm",)
 
@@ -22,6 +22,6 @@ class Transpose(Family):
     def output_shapes(self) -> Sequence[Shape]:
         return [tuple(self.shapes[0][dim] for dim in self.order)]
 
-    def placement(self) -> Placement:
+    def arrangement(self) -> Arrangement:
         axes = axes_in_order(len(self.order))
-        return Placement(self.strategy[0], [axes], [[axes[dim] for dim in self.order]])
+        return Arrangement(self.strategy[0], [axes], [[axes[dim] for dim in self.order]])

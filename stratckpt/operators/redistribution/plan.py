@@ -7,7 +7,7 @@ from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
 from stratckpt.operators.errors import CaseError
 from stratckpt.operators.redistribution.steps import RedistributionStep, steps_between
-from stratckpt.operators.redistribution.unify import Unified, unify
+from stratckpt.operators.redistribution.unify import Refinement, unify
 from stratckpt.operators.sharding import Operand
 
 
@@ -50,7 +50,7 @@ class Cost:
 class Redistribution:
     source: Operand
     target: Operand
-    unified: Unified | None
+    unified: Refinement | None
     """None if the tensor has to be gathered whole on the way."""
     moves: tuple[RedistributionStep | Reshape, ...]
 

@@ -18,7 +18,7 @@ from stratckpt.operators.sharding import Operand
 
 
 @dataclass(frozen=True)
-class Unified:
+class Refinement:
     shape: Shape
     source: Layout
     target: Layout
@@ -32,7 +32,7 @@ class _Cut(NamedTuple):
     parts: int
 
 
-def unify(source: Operand, target: Operand) -> Unified | None:
+def unify(source: Operand, target: Operand) -> Refinement | None:
     """None if there is no common refinement, as for meshes [3, 8] and [8, 3]."""
     mesh_marks = _marks(source.layout.mesh.sizes) | _marks(target.layout.mesh.sizes)
     shape_marks = _marks(source.shape) | _marks(target.shape)
@@ -59,7 +59,7 @@ def unify(source: Operand, target: Operand) -> Unified | None:
                     return None
                 tensor_map[dim] = len(matrix) - 1 - place
         layouts.append(Layout.of(matrix or (1,), tensor_map))
-    return Unified(shape, *layouts)
+    return Refinement(shape, *layouts)
 
 
 def _cuts(tensor: Operand) -> list[_Cut]:

@@ -2,7 +2,7 @@
 
 import sys
 
-from stratckpt.operators.graph import Graph, Node, Operand, Value
+from stratckpt.operators.graph import Argument, Graph, Node, Value
 from stratckpt.report.console import say, say_paragraph
 from stratckpt.text import printable, ranges
 
@@ -57,7 +57,7 @@ def show_dot(graph: Graph) -> None:
     sys.stdout.write("\n".join([*lines, "}\n"]))
 
 
-def _reference(operand: Operand) -> str | float:
+def _reference(operand: Argument) -> str | float:
     return operand.label if isinstance(operand, Value) else operand
 
 

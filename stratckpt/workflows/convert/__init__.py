@@ -13,7 +13,7 @@ from stratckpt.storage.location import STANDARD_STREAM, Location, locate
 from stratckpt.strategy.encoding import Encoding
 from stratckpt.weights.files import weight_format_for
 from stratckpt.weights.index import WeightFormat
-from stratckpt.weights.kinds import Kind, kind_of_file
+from stratckpt.weights.kinds import FileKind, kind_of_file
 from stratckpt.workflows.convert import strategies, weights
 from stratckpt.workflows.sources import read_outline
 from stratckpt.writing.provenance import unfinished_problem
@@ -39,7 +39,7 @@ class Converter:
         kind = kind_of_file(source) if source.is_file() else None
         if not (kind and kind.holds_weights):
             return self._encoder().convert_file(source, output, self.asked)
-        other: WeightFormat = "ckpt" if kind is Kind.SAFETENSORS else "safetensors"
+        other: WeightFormat = "ckpt" if kind is FileKind.SAFETENSORS else "safetensors"
         return self._rewriter(weight_format_for(output, self.asked, other)).file(source, output)
 
     def _convert_stream(self, output: Location) -> Written:

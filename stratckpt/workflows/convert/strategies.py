@@ -19,7 +19,7 @@ from stratckpt.strategy.encoding import Encoding, encode, encoding_for
 from stratckpt.strategy.files import GroupFile, StrategyFile
 from stratckpt.strategy.loading import StrategyReader, strategy_paths
 from stratckpt.text import counted
-from stratckpt.weights.kinds import HEAD_BYTES, Kind, kind_of
+from stratckpt.weights.kinds import HEAD_BYTES, FileKind, kind_of
 from stratckpt.workflows.convert.naming import renamed
 from stratckpt.workflows.validate.discovery import by_job
 from stratckpt.workflows.validate.rules.groups import GROUPS, Groups
@@ -37,7 +37,9 @@ class Encoder:
 
     def convert_file(self, source: Location, output: Location, asked: str | None) -> Written:
         data = read_document(source)
-        other: Encoding = "protobuf" if kind_of(data[:HEAD_BYTES], source) is Kind.JSON else "json"
+        other: Encoding = (
+            "protobuf" if kind_of(data[:HEAD_BYTES], source) is FileKind.JSON else "json"
+        )
         encoding = encoding_for(output, asked, other)
         file = StrategyReader().decode(data, source)
         encoded = self._encode(file, encoding)

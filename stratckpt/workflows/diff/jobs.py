@@ -12,13 +12,10 @@ from stratckpt.jobs.constraints import obstacles
 from stratckpt.jobs.evidence import Evidence
 from stratckpt.jobs.job import Job, is_job
 from stratckpt.models import NAMING_OPTIONS, Model
-from stratckpt.options import Reading
 from stratckpt.results import Change, FormName, StrategyDiff, Verdict
-from stratckpt.storage.location import Location
 from stratckpt.workflows.deriving import Described, deriver_for
+from stratckpt.workflows.diff import Side
 from stratckpt.workflows.diff.strategies import compare_strategies
-
-Side = tuple[Location, Reading]
 
 
 def compare_jobs(a: Side, b: Side, glob: str | None, devices: int | None) -> StrategyDiff:
@@ -70,11 +67,8 @@ def _compare_with_yaml(
         return _without_layouts([], "loads", "the job cuts whole tensors as it loads them")
     if diff.verdict == "loads" and not has_its_form:
         return replace(diff, verdict="reshard", reason=f"the job loads the form {job.form}")
-    if (
-        diff.verdict == "reshard"
-        and source.checkpoint
-        and _form_of(source.checkpoint) == job.form == "checkpoint2"
-    ):
+    stays_checkpoint2 = source.checkpoint and has_its_form and job.form == "checkpoint2"
+    if diff.verdict == "reshard" and stays_checkpoint2:
         return replace(diff, reason=f"{diff.reason}; MindFormers can also do that as it loads")
     return diff
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stratckpt.checkpoint.checks.copies import CopyCheck
-from stratckpt.checkpoint.counters import COUNTERS, read_counter
+from stratckpt.checkpoint.counters import BATCH_SIZE, COUNTERS, read_counter
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.checkpoint.reader import Reader
 from stratckpt.checkpoint.workers import Workers
@@ -23,14 +23,12 @@ from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Edits, Reading
 from stratckpt.progress import Progress
 from stratckpt.results import TensorDiff, ValueDiff
-from stratckpt.storage.location import Location
 from stratckpt.text import dims
 from stratckpt.views.edits import parameter_names
 from stratckpt.views.fusion import Fusion, model_layout
 from stratckpt.weights import numbers
+from stratckpt.workflows.diff import Side
 from stratckpt.workflows.viewing import Models, view
-
-Side = tuple[Location, Reading]
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,7 @@ def _by_headers(name: str, a: Checkpoint, b: Checkpoint) -> TensorDiff | None:
     in_a, in_b = (name in run.tensors or name in run.strings for run in (a, b))
     if in_a != in_b:
         # Accumulators are scratch space, and a change of format asks for the batch size.
-        if names.is_accumulator(name) or name == "global_batch_size":
+        if names.is_accumulator(name) or name == BATCH_SIZE:
             return None
         return TensorDiff(
             name, "only_a" if in_a else "only_b", f"only in {(a if in_a else b).path}"

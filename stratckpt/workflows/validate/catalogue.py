@@ -39,3 +39,8 @@ def rules_matching(choices: Sequence[str]) -> list[Rule]:
             raise StratckptError(f"there is no rule {word!r}", hint="`stratckpt rules` lists them")
         chosen.update(found if word else ())
     return [rule for rule in everything if rule in chosen or not choices]
+
+
+def chosen_codes(select: Sequence[str], ignore: Sequence[str]) -> set[str]:
+    ignored = rules_matching(ignore) if ignore else ()
+    return {rule.code for rule in rules_matching(select) if rule not in ignored}

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 from stratckpt.errors import StratckptError
 from stratckpt.forms.opening import FORMS, is_run
-from stratckpt.options import Reading
+from stratckpt.options import YAML_SUFFIXES, Reading
 from stratckpt.storage.listing import files_in, folders_in
 from stratckpt.storage.location import STANDARD_STREAM, Location
 from stratckpt.strategy.loading import STRATEGY_FOLDER
 from stratckpt.weights.files import SUFFIXES
 
 _CANDIDATES = (*SUFFIXES, ".json", ".pb")
-_YAML_SUFFIXES = (".yaml", ".yml")
 _LARGEST_FOUND_YAML = 1 << 20
 _RANK_OR_STAGE = re.compile(r"(?:rank|stage|^)_?[0-9]+(?=$|[^0-9a-z])|(?<=strategy_)[0-9]+$", re.I)
 _TOP_LEVEL_KEY = re.compile(r"^([a-z_]+) *:", re.MULTILINE)
@@ -26,7 +25,7 @@ _KEYS_OF_JOBS = (
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFolder:
     path: Location
 
 
@@ -44,11 +43,11 @@ class Files:
     """Where they were found, unless the user named them."""
 
 
-Subject = Run | Yaml | Files
+Found = RunFolder | Yaml | Files
 
 
-def discover(paths: Sequence[Location], reading: Reading) -> list[Subject]:
-    found: list[Subject] = []
+def discover(paths: Sequence[Location], reading: Reading) -> list[Found]:
+    found: list[Found] = []
     named = []
     for path in dict.fromkeys(paths):
         if path != STANDARD_STREAM:
@@ -58,10 +57,10 @@ def discover(paths: Sequence[Location], reading: Reading) -> list[Subject]:
                 hint = "give runs, YAMLs, strategy, group or weight files, or folders of them"
                 raise StratckptError("nothing to validate in this folder", where=path, hint=hint)
             found += within
-        elif path.suffix in _YAML_SUFFIXES:
+        elif path.suffix in YAML_SUFFIXES:
             found.append(Yaml(path))
         elif any(form.is_index(path) for form in FORMS):
-            found.append(Run(path.parent))
+            found.append(RunFolder(path.parent))
         else:
             named.append(path)
     return list(dict.fromkeys([*found, *map(Files, by_job(named))]))
@@ -76,17 +75,17 @@ def by_job(files: Iterable[Location]) -> list[tuple[Location, ...]]:
     return list(map(tuple, jobs.values()))
 
 
-def _walk(folder: Location, reading: Reading, above: frozenset[Location]) -> Iterator[Subject]:
+def _walk(folder: Location, reading: Reading, above: frozenset[Location]) -> Iterator[Found]:
     if folder.resolve() in above:
         return
     files = files_in(folder, _CANDIDATES)
     folders = folders_in(folder)
     if is_run(folder, reading):
-        yield Run(folder)
+        yield RunFolder(folder)
         # Its own strategy is checked with it, and the rest may be anything, such as logs.
         files = [path for path in files if "strategy" in path.name]
         folders = [p for p in folders if "strategy" in p.name and p.name != STRATEGY_FOLDER]
-    yield from map(Yaml, filter(_looks_like_a_job, files_in(folder, _YAML_SUFFIXES)))
+    yield from map(Yaml, filter(_looks_like_a_job, files_in(folder, YAML_SUFFIXES)))
     is_one_job = folder.name == STRATEGY_FOLDER and files
     yield from (Files(job, folder) for job in ([tuple(files)] if is_one_job else by_job(files)))
     for child in folders:

@@ -35,8 +35,8 @@ from stratckpt.strategy.files import StrategyFile
 from stratckpt.strategy.loading import StrategyReader, strategy_paths
 from stratckpt.weights.files import WeightIndexer
 from stratckpt.weights.kinds import kind_of_file
-from stratckpt.workflows.validate.catalogue import rules_matching
-from stratckpt.workflows.validate.discovery import Files, Subject, Yaml, discover
+from stratckpt.workflows.validate.catalogue import chosen_codes
+from stratckpt.workflows.validate.discovery import Files, Found, Yaml, discover
 from stratckpt.workflows.validate.registry import finding_for
 from stratckpt.workflows.validate.rules.groups import GROUPS, Groups
 from stratckpt.workflows.validate.rules.stages import STAGES, Stages
@@ -65,8 +65,7 @@ class Validator:
     ) -> Validation:
         if self.devices is not None and self.devices < 1:
             raise StratckptError(f"devices is {self.devices}; expected at least 1")
-        wanted = {rule.code for rule in rules_matching(select)}
-        wanted -= {rule.code for rule in rules_matching(ignore)} if ignore else set()
+        wanted = chosen_codes(select, ignore)
         findings = {
             (finding.file, finding.item, finding.code, finding.message): finding
             for subject in discover(paths, self.reading)
@@ -78,7 +77,7 @@ class Validator:
         order = sorted(findings, key=lambda key: (*map(natural_order, key[:2]), key[2:]))
         return Validation(tuple(map(findings.__getitem__, order)), tuple(self._checked), strict)
 
-    def _subject(self, subject: Subject) -> Iterator[Finding]:
+    def _subject(self, subject: Found) -> Iterator[Finding]:
         if isinstance(subject, Files):
             return self._files(subject)
         self._checked[str(subject.path)] = None

@@ -3,15 +3,19 @@
 from dataclasses import replace
 
 from stratckpt.checkpoint.checks.resuming import lacked_adam_moment, partial_optimizer_state
-from stratckpt.checkpoint.counters import GLOBAL_STEP, counter_tensor, whole_number
+from stratckpt.checkpoint.counters import (
+    BATCH_SIZE,
+    GLOBAL_STEP,
+    SAMPLES,
+    counter_tensor,
+    whole_number,
+)
 from stratckpt.checkpoint.model import Checkpoint, Step
 from stratckpt.errors import StratckptError, warn
 from stratckpt.jobs import keys
 from stratckpt.jobs.job import Job
 from stratckpt.models import Trainer
 from stratckpt.weights.dtypes import BY_NAME
-
-BATCH_SIZE, _SAMPLES = "global_batch_size", "consumed_samples"
 
 
 def global_step(run: Checkpoint) -> int | None:
@@ -30,8 +34,8 @@ def can_resume(run: Checkpoint) -> bool:
 
 
 def samples_seen(run: Checkpoint, trainer: Trainer, batch_size: int | None) -> int | None:
-    if trainer == "pynative" and _SAMPLES in run.extras:
-        return run.extras[_SAMPLES]
+    if trainer == "pynative" and SAMPLES in run.extras:
+        return run.extras[SAMPLES]
     steps = global_step(run) if trainer == "pynative" else whole_number(run, "step_num")
     return None if steps is None or batch_size is None else steps * batch_size
 
@@ -42,7 +46,7 @@ def counted_for(run: Checkpoint, saved: Trainer, wanted: Trainer, job: Job | Non
         return run
     batch_size = whole_number(run, BATCH_SIZE)
     samples = samples_seen(run, saved, batch_size)
-    extras = {name: n for name, n in run.extras.items() if name not in (_SAMPLES, GLOBAL_STEP)}
+    extras = {name: n for name, n in run.extras.items() if name not in (SAMPLES, GLOBAL_STEP)}
     counters = {GLOBAL_STEP: counter_tensor(GLOBAL_STEP, step)}
     if wanted == "pynative":
         stored = replace(
@@ -50,7 +54,7 @@ def counted_for(run: Checkpoint, saved: Trainer, wanted: Trainer, job: Job | Non
         )
         if job and any(map(job.config.get, keys.FUSED_OPTIMIZER)):
             stored = counter_tensor(GLOBAL_STEP, step - 1)  # The fused AdamW counts from -1.
-        extras |= {GLOBAL_STEP: step} | ({} if samples is None else {_SAMPLES: samples})
+        extras |= {GLOBAL_STEP: step} | ({} if samples is None else {SAMPLES: samples})
         return replace(run, tensors={**run.tensors, GLOBAL_STEP: stored}, extras=extras)
     if batch_size and samples != step * batch_size:
         raise StratckptError(
