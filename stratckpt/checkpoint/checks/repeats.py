@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 from stratckpt.checkpoint.assembly import WRONG_STRATEGY
 from stratckpt.checkpoint.checks.samples import is_constant, read_window, windows
@@ -28,9 +28,9 @@ def repeated_shards(
         if is_constant(reader, tensor, first, every_byte=not glance):
             return None
         places = windows(reader, tensor, first, every_byte=False)
-        sample = {place: read_window(reader, tensor, first, place) for place in places}
+        sample = cache(partial(read_window, reader, tensor, first))  # Most differ at once.
         return tensor, any(
-            all(read_window(reader, tensor, copy, at) == data for at, data in sample.items())
+            all(read_window(reader, tensor, copy, at) == sample(at) for at in places)
             for copy in others
         )
 

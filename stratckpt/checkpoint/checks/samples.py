@@ -30,13 +30,16 @@ def read_window(reader: Reader, tensor: Tensor, copy: Copy, window: Extent) -> b
 
 def is_constant(reader: Reader, tensor: Tensor, copy: Copy, *, every_byte: bool) -> bool:
     size = tensor.dtype.size
-    element = read_window(reader, tensor, copy, Extent(0, size * bool(tensor.nbytes)))
+    element = b""
 
     def repeats_in(places: list[Extent]) -> bool:
-        return all(
-            read_window(reader, tensor, copy, window) == element * (window.length // size)
-            for window in places
-        )
+        nonlocal element
+        for window in places:
+            data = read_window(reader, tensor, copy, window)
+            element = element or data[:size]
+            if data != element * (window.length // size):
+                return False
+        return True
 
     if not repeats_in(windows(reader, tensor, copy, every_byte=False)):
         return False  # The sample nearly always settles it.
