@@ -71,7 +71,7 @@ def magnitude(raw: Array, dtype: DType) -> Array:
 
 def is_decodable(dtype: DType) -> bool:
     """False where an element here is a byte that packs several values."""
-    return dtype.name != INT4.name
+    return dtype.name != INT4.name and not dtype.packed_bits
 
 
 def is_floating(dtype: DType) -> bool:

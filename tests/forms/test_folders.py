@@ -305,6 +305,8 @@ def test_every_small_float_is_cut_and_joined(code, bits, tmp_path):
     right = np.frombuffer(data, "u1").reshape(2, -1)[:, bits // 2 :].tobytes()
     assert load_raw(naive.rank_file(tmp_path / "run", 1)) == (code, [2, 4], right)
     cli("validate", tmp_path / "run", "--deep")
+    statistics = cli("show", tmp_path / "run", "--stats", "--format", "json")
+    assert ("packed" in statistics.said) == (not statistics.json["tensors"]) == (bits < 8)
     cli("merge", "--weights", tmp_path / "run", "-o", tmp_path / "back.safetensors")
     assert load_raw(tmp_path / "back.safetensors") == load_raw(source)
 
