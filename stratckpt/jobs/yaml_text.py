@@ -1,6 +1,7 @@
 """One YAML file: its values, where each is written, and edits that leave the other text alone."""
 
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ MAX_BYTES = 256 << 10
 MAX_VALUES = 50_000
 """With every alias expanded."""
 MAX_DEPTH = 32
+_LOOKALIKE = re.compile(r"""[^#'"]*?([\u00a0\u3000\uff1a])""")
+"""Spaces and a colon that web pages and input methods bring in, and that YAML takes for letters."""
 
 
 @dataclass
@@ -184,6 +187,9 @@ class YamlText:
             if isinstance(node.event, events.MappingStartEvent):
                 key, child = child, self._node(next(stream), stream, anchors, depth + 1)
                 child.key, step = key, getattr(key.event, "value", "")
+                # Such a key looks indented, but lies outside its section.
+                if str(step)[:1].isspace() and (odd := self._lookalike(key.event.start_mark.line)):
+                    raise odd
                 node.size += key.size - 1
                 if child.is_empty:
                     child.end = key.end + 1
@@ -199,8 +205,18 @@ class YamlText:
 
     def _invalid(self, error: Exception) -> JobError:
         mark = getattr(error, "problem_mark", None)
+        # The parser may notice one only on the line after it.
+        if mark and (odd := self._lookalike(mark.line - 1) or self._lookalike(mark.line)):
+            return odd
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
         return self._error(f"not valid YAML: {cause}", mark.line if mark else 0)
+
+    def _lookalike(self, line_from_0: int) -> JobError | None:
+        line = "".join(self.text.split("\n")[line_from_0 : line_from_0 + 1])
+        if not (found := _LOOKALIKE.match(line)):
+            return None
+        name = unicodedata.name(found[1]).lower()
+        return self._error(f"YAML reads the {name} here as a letter; type a plain one", line_from_0)
 
     def _error(self, message: str, line_from_0: int) -> JobError:
         return JobError(Problem(message, self.path, line=line_from_0 + 1))

@@ -54,7 +54,8 @@ class Sizes:
             raise UnknownSizeError(f"the model's {key} is not given")
         limit = _LIMITS.get(key, 1 << 31)
         if type(value) is not int or not 0 <= value <= limit:
-            raise StratckptError(f"the model's {key} is {value!r:.40}; expected 0 to {limit:,}")
+            wanted = f"0 to {limit:,}" + (", without quotes" if isinstance(value, str) else "")
+            raise StratckptError(f"the model's {key} is {value!r:.40}; expected {wanted}")
         return value
 
     @property

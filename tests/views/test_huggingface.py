@@ -188,6 +188,7 @@ def test_a_query_without_a_latent_is_joined_or_apart(imported, tmp_path):
         ("qwen3", {}, {"attention_bias": True}, "attention_bias"),
         ("qwen3", {}, {"num_key_value_heads": 2}, "k_proj.weight has shape"),
         ("qwen3", {}, {"num_hidden_layers": 10**9}, "expected 0 to 4,096"),
+        ("qwen3", {}, {"num_hidden_layers": "2"}, "without quotes"),
         ("qwen3", {}, {"hidden_size": "32"}, "hidden_size is '32'"),
         ("qwen3", {}, {"quantization_config": {"quant_method": "awq"}}, "only fp8"),
         ("qwen3", {"model.layers.0.odd.weight": counting(2)}, {}, "no mapping in this qwen3"),
