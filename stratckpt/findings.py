@@ -39,6 +39,7 @@ class Fault(Enum):
     INCOMPLETE_RANK = auto()
     PARTIAL_OPTIMIZER_STATE = auto()
     STALE_META = auto()
+    OTHER_JOB = auto()
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,6 +61,7 @@ def test_debug_shows_a_traceback_wherever_it_stands(position):
         (["show", RUN], ["--force"]),
         (["show", RUN], ["--devices", "8"]),
         (["show", RUN, "--stats"], ["--rank", "1"]),
+        (["show", RUN, "--steps"], ["--config", EXAMPLES / "qwen3_moe/job.yaml"]),
         (["show", RUN, "--format", "json"], ["--verbose"]),
         (["validate", STRATEGIES], ["--deep"]),
         (["diff", RUN, FILE], ["--step-b", "120"]),

@@ -275,6 +275,13 @@ def _(folder, is_bad):
     return folder
 
 
+@case("RUN019")
+def _(folder, is_bad):
+    job = folder / "job.yaml"
+    job.write_text(f"parallel_config: {{{'data' if is_bad else 'model'}_parallel: 2}}")
+    return small_run(folder / "run"), {"reading": stratckpt.Reading(config=job)}
+
+
 @case("DAT001")
 def _(folder, is_bad):
     path = naive.rank_file(small_run(folder, checksum=is_bad), 1)

@@ -249,7 +249,8 @@ def optimizer_options(
 def resource_options(
     jobs: Annotated[int | None, option("--jobs", "The number of threads.", RESOURCES, "N")] = None,
     memory: Annotated[
-        str | None, option("--memory", "The memory for buffers. Default: 64M.", RESOURCES, "SIZE")
+        str | None,
+        option("--memory", "Memory for buffers. Default: 64M; for URLs, 256M.", RESOURCES, "SIZE"),
     ] = None,
 ) -> Resources:
     return Resources(jobs=jobs, memory=None if memory is None else parse_size(memory))

@@ -51,6 +51,8 @@ def _show(given: Given) -> Unused:
         yield _among(given, "--step", "--param", "--rank", "--svg"), "--steps lists every save"
     if "--stats" in given:
         yield _among(given, "--rank", "--svg"), "--stats reports on whole tensors"
+    if _among(given, "--steps", "--stats"):
+        yield _among(given, "--config"), "what is listed does not depend on the job"
     yield from _without_weights(given, "source", *_FOR_RUNS)
     yield from _verbose_json(given)
     yield from _without_yaml(given, "source")

@@ -13,7 +13,7 @@ from math import prod
 from stratckpt.checkpoint.counters import SAMPLES
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core.layout import Layout
-from stratckpt.errors import StratckptError
+from stratckpt.findings import Problem
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.layers import Layers
 from stratckpt.jobs.parallelism import OptimizerShards, Parallelism
@@ -60,11 +60,9 @@ def evidence_of(outline: Outline, job: Job | None = None) -> Evidence:
             devices = strategy.devices
         stated = job.parallelism(devices, layers.count)
         for difference in _differences(stated, shown, outline):
-            raise StratckptError(
-                f"this is not the job that saved {strategy.path}: {difference}",
-                where=job.path,
-                hint="--config takes the job as it was, and --to the job as it is to be",
-            )
+            message = f"this is not the job that saved {strategy.path}: {difference}"
+            hint = "--config takes the job as it was, and --to the job as it is to be"
+            raise Problem(message, job.path, hint=hint).error()
         return Evidence(stated, job.model_among(known) or named, job, is_stated=True)
     recorded = _recorded(checkpoint.recorded if checkpoint else {})
     if recorded and not outline.has_layouts:

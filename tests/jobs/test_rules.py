@@ -4,8 +4,8 @@ import pytest
 
 import stratckpt
 from stratckpt.workflows.validate.catalogue import rules_matching
-from tests.jobs.support import JOBS, SAVES, varied, yaml_of
-from tests.support import SHARED, cli, needs_shared
+from tests.jobs.support import JOBS, SAVES, strategy, varied, yaml_of
+from tests.support import SHARED, cli, fails, needs_shared
 
 DENSE, MOE, STAGED = "qwen3_dp2_mp4", "moe_dp4_mp2_ep4_opt", "qwen3_dp2_mp2_pp2_v2_opt"
 MODEL, DEGREES = "model.model_config", "parallel_config"
@@ -71,6 +71,13 @@ def test_every_rule_has_a_case():
 
 def test_real_jobs_have_no_findings():
     assert not stratckpt.validate([yaml_of(name) for name in JOBS | SAVES]).findings
+
+
+def test_a_strategy_is_checked_against_the_job_that_is_said_to_have_saved_it():
+    cli("validate", strategy(STAGED), "--config", yaml_of(STAGED))
+    said = cli("validate", strategy(STAGED), "--config", yaml_of(DENSE), code=1).said
+    assert "RUN019" in said and "this is not the job that saved" in said
+    fails("validate", strategy(STAGED), "--config", "absent.yaml", saying="absent.yaml")
 
 
 def test_a_finding_names_the_base_and_the_line_that_is_stale(tmp_path):

@@ -1,10 +1,14 @@
-"""Checking a job's YAML."""
+"""Checking a job's YAML, by itself and against what it is said to have saved."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from stratckpt.findings import Finding, ProblemError
+from stratckpt.checkpoint.outline import Outline
+from stratckpt.findings import Fault, Finding, ProblemError
+from stratckpt.jobs.evidence import evidence_of
 from stratckpt.jobs.job import Job
 from stratckpt.storage.location import Location
+from stratckpt.workflows.validate.registry import finding_for
 from stratckpt.workflows.validate.rules.jobs import LAUNCH, READING, Launch, Unread
 
 
@@ -19,3 +23,10 @@ def job_findings(path: Location, devices: int | None) -> Iterator[Finding]:
         yield from list(LAUNCH.findings(launch)) if job.trains else ()
     except ProblemError as error:
         yield from READING.findings(Unread(value=error.problem))
+
+
+def authorship_findings(saved: Outline, job: Job) -> Iterator[Finding]:
+    try:
+        evidence_of(saved, job)
+    except ProblemError as error:
+        yield finding_for(replace(error.problem, fault=Fault.OTHER_JOB))

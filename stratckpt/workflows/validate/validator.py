@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from stratckpt.checkpoint.checks.copies import CopyCheck
 from stratckpt.checkpoint.checks.resuming import partial_optimizer_state
 from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.outline import Outline
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.names import natural_order
 from stratckpt.errors import StratckptError
@@ -27,16 +28,19 @@ from stratckpt.forms.opening import (
     no_tensors,
     saved_ranks,
 )
+from stratckpt.jobs.job import Job, read_job
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
 from stratckpt.results import Validation
 from stratckpt.storage.location import Location
 from stratckpt.strategy.files import StrategyFile
 from stratckpt.strategy.loading import StrategyReader, strategy_paths
+from stratckpt.strategy.model import Strategy
 from stratckpt.weights.files import WeightIndexer
 from stratckpt.weights.kinds import kind_of_file
 from stratckpt.workflows.validate.catalogue import chosen_codes
 from stratckpt.workflows.validate.discovery import Files, Found, Yaml, discover
+from stratckpt.workflows.validate.jobs import authorship_findings, job_findings
 from stratckpt.workflows.validate.registry import finding_for
 from stratckpt.workflows.validate.rules.groups import GROUPS, Groups
 from stratckpt.workflows.validate.rules.stages import STAGES, Stages
@@ -51,6 +55,7 @@ class Validator:
     reading: Reading
     workers: Workers
     progress: Progress
+    _job: Job | None = None
     _checked: dict[str, None] = field(default_factory=dict)
     _reader: StrategyReader = field(default_factory=StrategyReader)
     _indexer: WeightIndexer = field(default_factory=WeightIndexer)
@@ -66,6 +71,7 @@ class Validator:
         if self.devices is not None and self.devices < 1:
             raise StratckptError(f"devices is {self.devices}; expected at least 1")
         wanted = chosen_codes(select, ignore)
+        self._job = read_job(self.reading.config)
         findings = {
             (finding.file, finding.item, finding.code, finding.message): finding
             for subject in discover(paths, self.reading)
@@ -79,15 +85,13 @@ class Validator:
 
     def _subject(self, subject: Found) -> Iterator[Finding]:
         if isinstance(subject, Files):
-            return self._files(subject)
+            return self._files(subject, against_job=True)
         self._checked[str(subject.path)] = None
         if isinstance(subject, Yaml):
-            from stratckpt.workflows.validate.jobs import job_findings  # It needs ruamel.yaml.
-
             return job_findings(subject.path, self.devices)
         return self._run(subject.path)
 
-    def _files(self, subject: Files) -> Iterator[Finding]:
+    def _files(self, subject: Files, *, against_job: bool = False) -> Iterator[Finding]:
         strategies: list[StrategyFile] = []
         all_read = True
         for path in subject.paths:
@@ -109,9 +113,12 @@ class Validator:
             # In a folder, numbered files are a job's ranks. Another may be one stage's by itself.
             is_whole = bool(subject.folder) and (len(strategies) > 1 or first.rank is not None)
             where = subject.folder if subject.folder and is_whole else first.path
-            yield from strategy_findings(
-                where, strategies, self.devices, is_whole=is_whole and all_read
+            findings = list(
+                strategy_findings(where, strategies, self.devices, is_whole=is_whole and all_read)
             )
+            yield from findings
+            if against_job and self._job and all_read and _is_sound(findings):
+                yield from authorship_findings(Outline(Strategy.of(where, strategies)), self._job)
 
     def _weight_file(self, path: Location) -> Iterator[Finding]:
         checkpoint = Checkpoint.of_file(self._indexer(path))
@@ -134,7 +141,7 @@ class Validator:
             findings = list(self._strategy(strategy))
             yield from findings
             # Against a strategy that makes no sense, every shard would be a finding.
-            if any(f.severity is Severity.ERROR and f.code[:3] != "OPS" for f in findings):
+            if not _is_sound(findings):
                 yield from self._each_file(form, path)
                 return
         try:
@@ -147,6 +154,7 @@ class Validator:
             yield from STAGES.findings(Stages(checkpoint.strategy, True, self.devices))
         yield from map(finding_for, form.resume_problems(path, checkpoint) if form else ())
         yield from map(finding_for, partial_optimizer_state(checkpoint))
+        yield from authorship_findings(Outline.of(checkpoint), self._job) if self._job else ()
         yield from self._contents(checkpoint)
 
     def _strategy(self, path: Location) -> Iterator[Finding]:
@@ -176,6 +184,11 @@ class Validator:
             is_allowed = problem.fault in ALLOWED_TO_BE_MISSING and self.reading.allow_missing
             if problem.fault is not Fault.PER_RANK_STATE and not is_allowed:
                 yield finding_for(problem)
+
+
+def _is_sound(findings: Iterable[Finding]) -> bool:
+    """Whether a strategy's layouts can be relied on. Its operators do not matter for that."""
+    return not any(f.severity is Severity.ERROR and f.code[:3] != "OPS" for f in findings)
 
 
 def _is_bystander(path: Location, error: FormatError) -> bool:

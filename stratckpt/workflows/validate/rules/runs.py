@@ -160,6 +160,15 @@ fault_rule(
     WARNING,
 )
 fault_rule(
+    "RUN019",
+    Fault.OTHER_JOB,
+    """The job that --config names did not save this run or strategy.
+
+    Its trainer, degrees, optimizer sharding or stages contradict the layouts. To learn whether a
+    job could load the run, use `stratckpt diff RUN JOB`.
+    """,
+)
+fault_rule(
     "DAT001",
     Fault.CHECKSUM,
     """A file's bytes do not match its checksum.
