@@ -281,3 +281,10 @@ def test_the_optimizers_files_are_not_needed_for_the_weights(tmp_path):
         path.unlink()
     fails("diff", "--values", run, WIDE, saying="missing ranks")
     cli("diff", "--values", run, WIDE, "--no-optimizer")
+
+
+def test_saves_at_different_data_positions_differ(tmp_path):
+    run = copied(STAGED, tmp_path)
+    edit(run, "common", lambda common: common.update(consumed_samples=12345))
+    [found] = cli("diff", "--values", STAGED, run, "--format", "json", code=1).json["differences"]
+    assert found["name"] == "consumed_samples" and found["detail"].endswith("→ 12345")

@@ -192,3 +192,14 @@ def test_one_optimizer_shard_is_written_as_none(tmp_path):
     """MindSpore takes a size of 1 for all replicas."""
     cli("reshard", RUN, "--config", JOB, "--dp", 2, "--opt-shard", 1, "-o", tmp_path)
     assert written(tmp_path, "parallel.enable_parallel_optimizer") == [None]
+
+
+def test_nodes_may_have_their_own_copies_of_the_job(tmp_path):
+    """Only what changes the weights makes two commands conflict."""
+    for node, ranks in enumerate(["0-1", "2-3"]):
+        job = tmp_path / f"job{node}.yaml"
+        job.write_text(f"{JOB.read_text()}# On node {node}.\n")
+        degrees = "--dp", 1, "--ep", 4
+        cli("reshard", RUN, "--config", job, *degrees, "--ranks", ranks, "-o", tmp_path / "out")
+    assert_launchable(tmp_path / "out")
+    assert stratckpt.diff_values(RUN, tmp_path / "out").equal

@@ -306,3 +306,8 @@ def test_a_file_that_an_import_wrote_needs_no_options_to_go_back(imported, out, 
     imported(PAIRS / "qwen3/hf")
     cli("reshard", tmp_path / "imported.safetensors", "--as", "huggingface", "-o", out)
     assert in_folder(out) == theirs("qwen3")
+
+
+def test_an_export_without_a_tokenizer_says_so(out):
+    words = export(PAIRS / "qwen3/mindformers.safetensors", "qwen3", out, *DEFAULT_ORDER)
+    assert "has no tokenizer files" in cli(*words).said

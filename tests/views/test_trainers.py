@@ -101,3 +101,20 @@ def test_a_job_that_groups_rows_per_rank_has_them_moved(keeps_the_key, whole, tm
             np.concatenate([gate, up]) if keeps_the_key else np.stack([gate, up], 1).reshape(-1, 16)
         )
         assert found[name] == Stored.of(expected)
+
+
+def test_a_pynative_save_equals_its_export(tmp_path):
+    out, job = tmp_path / "out", ("--config", yaml_of("pynative8"))
+    cli("reshard", PYNATIVE, *job, "--as", "huggingface", "-o", out)
+    assert "equal" in cli("diff", "--values", out, PYNATIVE, "--names", "mindformers").out
+
+
+def test_the_vocabulary_grows_on_the_way_to_the_other_trainer(whole, tmp_path):
+    name, out = "embedding.word_embeddings.weight", tmp_path / "out"
+    saved = naive.load(GRAPH / "full.safetensors")
+    rows = 2 * saved[name].shape[0]
+    job = varied("pynative8", tmp_path / "job.yaml", {"model.vocab_size": rows})
+    cli("reshard", GRAPH, "--to", job, "--devices", 8, "--vocab", rows, "-o", out)
+    found = whole(out)
+    for table in (name, f"adam_m.{name}", "output_layer.weight"):
+        assert found[table].data == saved[table].data + bytes(len(saved[table].data))
