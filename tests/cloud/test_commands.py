@@ -12,6 +12,7 @@ from stratckpt.storage import locks
 from tests.cloud.proxy import CUT_BODY, DROP, LOSE_ANSWER, Refusal
 from tests.cloud.support import KEY, SECRET, TOKEN
 from tests.support import cli, fails, snapshot
+from tests.views.support import PAIRS
 
 TARGET = "--dp", 1, "--mp", 2
 
@@ -53,6 +54,16 @@ def test_every_command_takes_urls(bucket, run, expected):
     cli("merge", out, "--weights", "-o", f"{bucket.url}/full.safetensors")
     cli("diff", "--values", run, f"{bucket.url}/full.safetensors")
     assert not bucket.uploads() and not bucket.keys(".")
+
+
+@pytest.mark.parametrize("form", [["checkpoint2", "--mp", 2, "--ep", 2], ["unified"]])
+def test_a_hugging_face_model_goes_in_and_out_within_a_bucket(bucket, form):
+    model, between = bucket.upload(PAIRS / "qwen3_moe/hf", "model"), f"{bucket.url}/between"
+    cli("reshard", model, "--names", "mindformers", "--as", *form, "-o", between)
+    cli("validate", between, "--deep")
+    cli("reshard", between, "--as", "huggingface", "--model", model, "-o", f"{bucket.url}/out")
+    cli("diff", "--values", PAIRS / "qwen3_moe/hf", f"{bucket.url}/out")
+    assert b"qwen3_moe" in bucket.get("out/config.json") and not bucket.uploads()
 
 
 def test_opening_lists_no_folder_twice(bucket, proxy, run):
