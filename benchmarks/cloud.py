@@ -1,5 +1,6 @@
 """`reshard` from bucket to bucket, against rclone passing the same bytes through this machine.
 
+The case `footprint` measures the memory and the disk that an output of 50 GB takes instead.
 It needs the usual AWS_* variables, and `rclone` with the same service as its remote `s3:`.
 """
 
@@ -98,29 +99,47 @@ def compare(prefix, target, form, folder, rounds):
     return exact
 
 
+def speed(prefix, folder, layers, rounds):
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        source = Llama(2, 4, layers=layers).save_run(Path(name, "safetensors"))
+        written = stratckpt.convert(source, Path(name, "ckpt"), form="ckpt")
+        rclone("copy", name, f"s3:{prefix}")
+    print(f"from dp 2, mp 4: {written.bytes / 1e9:.2f} GB, {os.cpu_count()} cores")
+    exact = [compare(prefix, Llama(*to, layers), form, folder, rounds) for to, form in CASES]
+    if not all(exact):
+        raise SystemExit("stratckpt wrote wrong values")
+
+
+def footprint(prefix, folder, layers):
+    """The source is local and sparse, so only the service needs room."""
+    source = Llama(2, 4, layers=layers).save_run(folder / "run", sparse=True)
+    target = Llama(2, 2, 2, layers).save_strategy(folder / "target.ckpt")
+    (scratch := folder / "scratch").mkdir()
+    command = *STRATCKPT, "reshard", source, "--to", target, "-o", f"s3://{prefix}"
+    seconds, _, memory, disk = cost_of(command, scratch)
+    size = stratckpt.describe(f"s3://{prefix}").bytes
+    print(f"{size / 1e9:.1f} GB in {seconds:.0f} s  memory {memory:.0f} MiB  disk {disk:.0f} MiB")
+    if not stratckpt.validate(f"s3://{prefix}").ok:
+        raise SystemExit("the output is not valid")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", nargs="?", choices=["speed", "footprint"], default="speed")
     parser.add_argument("--bucket", default="runs")
     parser.add_argument("--folder", type=Path, help="where to put 6 GB of files")
-    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--layers", type=int, help="of 0.62 GB each: 4 for speed, or else 81")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     prefix = f"{arguments.bucket}/stratckpt-benchmark-{os.urandom(4).hex()}"
     try:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-            source = Llama(2, 4, layers=arguments.layers).save_run(Path(name, "safetensors"))
-            written = stratckpt.convert(source, Path(name, "ckpt"), form="ckpt")
-            rclone("copy", name, f"s3:{prefix}")
-        print(f"from dp 2, mp 4: {written.bytes / 1e9:.2f} GB, {os.cpu_count()} cores")
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-            folder = Path(name).resolve()
-            exact = [
-                compare(prefix, Llama(*degrees, arguments.layers), form, folder, arguments.rounds)
-                for degrees, form in CASES
-            ]
+            if arguments.case == "speed":
+                speed(prefix, Path(name).resolve(), arguments.layers or 4, arguments.rounds)
+            else:
+                footprint(prefix, Path(name).resolve(), arguments.layers or 81)
     finally:
         rclone("purge", f"s3:{prefix}", check=False)
-    raise SystemExit(0 if all(exact) else "stratckpt wrote wrong values")
 
 
 if __name__ == "__main__":
