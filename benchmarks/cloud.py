@@ -20,7 +20,11 @@ import stratckpt
 from benchmarks.llama import Llama
 from benchmarks.measure import STRATCKPT, measure
 
-CASES = [((2, 2, 2), "safetensors"), ((2, 2, 2), "ckpt"), ((2, 8, 1), "safetensors")]
+CASES = {
+    "pp2": ((2, 2, 2), "safetensors"),
+    "pp2-ckpt": ((2, 2, 2), "ckpt"),
+    "mp8": ((2, 8, 1), "safetensors"),
+}
 RCLONE = "rclone --disable copy"
 
 
@@ -85,7 +89,7 @@ def compare(prefix, target, form, folder, rounds):
             if name != RCLONE and exact is None:
                 exact = is_exact(target, output, folder)
             rclone("purge", f"s3:{output}")
-    print(f"\nto dp {target.dp}, mp {target.mp}, pp {target.pp}, .{form}")
+    print(f"to dp {target.dp}, mp {target.mp}, pp {target.pp}, .{form}")
     for name, own in costs.items():
         seconds, cpu, memory, disk = zip(*own, strict=True)
         ratios = [a / b[0] for a, b in zip(seconds, costs[RCLONE], strict=True)]
@@ -99,14 +103,15 @@ def compare(prefix, target, form, folder, rounds):
     return exact
 
 
-def speed(prefix, folder, layers, rounds):
+def speed(prefix, folder, degrees, form, layers, rounds):
     with tempfile.TemporaryDirectory(dir=folder) as name:
         source = Llama(2, 4, layers=layers).save_run(Path(name, "safetensors"))
-        written = stratckpt.convert(source, Path(name, "ckpt"), form="ckpt")
-        rclone("copy", name, f"s3:{prefix}")
-    print(f"from dp 2, mp 4: {written.bytes / 1e9:.2f} GB, {os.cpu_count()} cores")
-    exact = [compare(prefix, Llama(*to, layers), form, folder, rounds) for to, form in CASES]
-    if not all(exact):
+        if form == "ckpt":
+            stratckpt.convert(source, source := Path(name, form), form=form)
+        size = stratckpt.describe(source).bytes
+        rclone("copy", source, f"s3:{prefix}/{form}")
+    print(f"from dp 2, mp 4: {size / 1e9:.2f} GB, {os.cpu_count()} cores")
+    if not compare(prefix, Llama(*degrees, layers), form, folder, rounds):
         raise SystemExit("stratckpt wrote wrong values")
 
 
@@ -125,19 +130,20 @@ def footprint(prefix, folder, layers):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", nargs="?", choices=["speed", "footprint"], default="speed")
+    parser.add_argument("case", nargs="?", choices=[*CASES, "footprint"], default="pp2")
     parser.add_argument("--bucket", default="runs")
     parser.add_argument("--folder", type=Path, help="where to put 6 GB of files")
-    parser.add_argument("--layers", type=int, help="of 0.62 GB each: 4 for speed, or else 81")
+    parser.add_argument("--layers", type=int, help="of 0.62 GB each: 4, or 81 for footprint")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     prefix = f"{arguments.bucket}/stratckpt-benchmark-{os.urandom(4).hex()}"
     try:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-            if arguments.case == "speed":
-                speed(prefix, Path(name).resolve(), arguments.layers or 4, arguments.rounds)
+            folder, layers = Path(name).resolve(), arguments.layers
+            if arguments.case == "footprint":
+                footprint(prefix, folder, layers or 81)
             else:
-                footprint(prefix, Path(name).resolve(), arguments.layers or 81)
+                speed(prefix, folder, *CASES[arguments.case], layers or 4, arguments.rounds)
     finally:
         rclone("purge", f"s3:{prefix}", check=False)
 
