@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 
 import typer
 
@@ -58,9 +59,10 @@ def _quiet_on_closed_pipe() -> Iterator[None]:
 
 @contextmanager
 def _printed_warnings() -> Iterator[None]:
+    print_once = cache(print_warning)  # A command may look at the same thing twice.
     with warnings.catch_warnings():
         warnings.simplefilter("always", StratckptWarning)
-        warnings.showwarning = lambda message, *_, **__: print_warning(str(message))
+        warnings.showwarning = lambda message, *_, **__: print_once(str(message))
         yield
 
 

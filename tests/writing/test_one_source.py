@@ -180,6 +180,14 @@ def test_force_removes_only_what_the_record_lists(a, out):
     assert snapshot(saved.with_name("iteration_00000099")) == later
 
 
+def test_later_iterations_that_force_leaves_behind_are_named(a, out):
+    assert "later iterations" not in cli(*reshard(a, out), "--as", "checkpoint2").said
+    [saved] = (out / "checkpoint").glob("iteration_*")
+    shutil.copytree(saved, saved.with_name("iteration_00000999"))
+    said = cli(*reshard(a, out), "--as", "checkpoint2", "--force").said
+    assert said.count("later iterations, which a resume will pass over: 999") == 1
+
+
 def test_a_record_cannot_name_a_file_outside_its_folder(a, out, tmp_path):
     cli(*reshard(a, out))
     (tmp_path / "precious").write_text("mine")

@@ -16,6 +16,7 @@ from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
 from stratckpt.storage.documents import as_utf8, read_document
 from stratckpt.storage.location import Location
+from stratckpt.text import some
 from stratckpt.writing.occupancy import Occupants
 
 _STORED_NAME = re.compile(rb'("file_name"\s*:\s*"[^"]*)\.(?:safetensors|ckpt)"')
@@ -50,6 +51,9 @@ class Checkpoint2(Form):
     def occupants(self, root: Location, request: Request, plan: Plan) -> Occupants:
         """Other iterations stand by themselves, so they may stay."""
         folder = PurePosixPath(plan.weight_names[0]).parent
+        own = files.iteration_number(root / folder) or 0
+        if later := [str(number) for number in files.iterations_in(root) if number > own]:
+            warn(f"{root} holds later iterations, which a resume will pass over: {some(later)}")
         present = (path.name for path in (root / folder).files())
         named = filter(None, map(files.WEIGHT_FILE.fullmatch, present))
         prefixes = {str(folder / found[0]): found[1] or "checkpoint" for found in named}
