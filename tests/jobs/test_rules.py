@@ -73,10 +73,18 @@ def test_real_jobs_have_no_findings():
     assert not stratckpt.validate([yaml_of(name) for name in JOBS | SAVES]).findings
 
 
-def test_a_strategy_is_checked_against_the_job_that_is_said_to_have_saved_it():
+@pytest.mark.parametrize("name", JOBS | SAVES)
+def test_what_a_real_job_saved_is_taken_for_its_own(name):
+    saved = SAVES.get(name) or strategy(name)
+    cli("validate", saved, "--config", yaml_of(name), "--select", "RUN019")
+
+
+def test_a_strategy_is_checked_against_the_job_that_is_said_to_have_saved_it(tmp_path):
     cli("validate", strategy(STAGED), "--config", yaml_of(STAGED))
     said = cli("validate", strategy(STAGED), "--config", yaml_of(DENSE), code=1).said
     assert "RUN019" in said and "this is not the job that saved" in said
+    wider = varied(STAGED, tmp_path / "job.yaml", {f"{MODEL}.hidden_size": 4096})
+    assert "another model" in cli("validate", strategy(STAGED), "--config", wider, code=1).said
     fails("validate", strategy(STAGED), "--config", "absent.yaml", saying="absent.yaml")
 
 

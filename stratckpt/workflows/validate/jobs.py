@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from stratckpt.checkpoint.outline import Outline
-from stratckpt.findings import Fault, Finding, ProblemError
+from stratckpt.findings import Fault, Finding, Problem, ProblemError
 from stratckpt.jobs.evidence import evidence_of
 from stratckpt.jobs.job import Job
 from stratckpt.storage.location import Location
+from stratckpt.workflows.deriving import deriver_for
 from stratckpt.workflows.validate.registry import finding_for
 from stratckpt.workflows.validate.rules.jobs import LAUNCH, READING, Launch, Unread
 
@@ -27,6 +28,13 @@ def job_findings(path: Location, devices: int | None) -> Iterator[Finding]:
 
 def authorship_findings(saved: Outline, job: Job) -> Iterator[Finding]:
     try:
-        evidence_of(saved, job)
+        evidence = evidence_of(saved, job)
     except ProblemError as error:
-        yield finding_for(replace(error.problem, fault=Fault.OTHER_JOB))
+        problems = [error.problem]
+    else:
+        hint = "--config takes the job that saved it"
+        problems = [
+            Problem(f"this job is for another model: {misfit}", job.path, hint=hint)
+            for misfit in deriver_for(saved, evidence, job).inventory.misfits()
+        ]
+    return (finding_for(replace(problem, fault=Fault.OTHER_JOB)) for problem in problems)

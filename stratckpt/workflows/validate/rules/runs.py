@@ -164,8 +164,8 @@ fault_rule(
     Fault.OTHER_JOB,
     """The job that --config names did not save this run or strategy.
 
-    Its trainer, degrees, optimizer sharding or stages contradict the layouts. To learn whether a
-    job could load the run, use `stratckpt diff RUN JOB`.
+    Its trainer, degrees, stages or model's sizes contradict the layouts. To learn whether a job
+    could load the run, use `stratckpt diff RUN JOB`.
     """,
 )
 fault_rule(
