@@ -208,6 +208,16 @@ def mode_keys(new: Parallelism, config: Config) -> Keys:
     return keys
 
 
+def model_keys(config: Config, trainer: Trainer) -> Keys:
+    """The numbers that define the model. They stay, even as aliases of a degree that changes."""
+    return {
+        f"{section}.{name}": value
+        for section in (KEYS[trainer]["model"], LEGACY_EXPERTS.partition(".")[0])
+        for name, value in config.section(section).items()
+        if type(value) is int and str(name).isidentifier() and name != "batch_size"
+    }
+
+
 def launch_keys(new: Parallelism, form: FormName) -> Keys:
     """For the graph trainer. Rank folders of safetensors need a parallel job even on one device."""
     if new.devices > 1 or form == "safetensors":

@@ -59,13 +59,16 @@ class Handover:
         is_per_stage = any(isinstance(x, list) for x in config.section(keys.RECOMPUTE).values())
         if is_per_stage and new.pp != job.stated.pp:
             warn(f"{JOB_FILE} has lists in {keys.RECOMPUTE}; check them for {new.pp} stages")
-        return config.edited(changes)
+        return config.edited(keys.model_keys(config, new.trainer) | changes)
 
-    def key_lines(self, load_path: str, *, with_degrees: bool, is_mcore: bool) -> list[str]:
+    def key_lines(
+        self, load_path: str, options: keys.Keys, *, with_degrees: bool, is_mcore: bool
+    ) -> list[str]:
         """YAML for any job of this model, with remarks on what only its own file can show."""
         old, new = self.old, self.new
         values = keys.loading_keys(self.form, new.trainer, load_path, None, resumes=self.resumes)
         remarks = {keys.CHECKPOINT: "a checkpoint: block would override these keys"}
+        values |= {f"{keys.KEYS[new.trainer]['model']}.{name}": x for name, x in options.items()}
         if with_degrees:
             values |= self._degree_values()
         if with_degrees and new.trainer == "graph":

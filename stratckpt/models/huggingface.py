@@ -166,14 +166,16 @@ def config_from_job(job: Model) -> dict[str, Any]:
     return {"architectures": [family.architecture], "model_type": family.name, **config}
 
 
-def note_positions(job: Model, model: Model) -> None:
+def position_difference(job: Model, model: Model) -> str | None:
     """The two libraries spell scaled positions too differently to translate."""
     ours, theirs = job.given.get("rope_scaling"), model.given.get("rope_scaling")
-    if (ours and ours != theirs) or (_scalings(job) and not theirs):
-        warn(
-            f"the job scales its positions by {ours or some(_scalings(job))}, and config.json "
-            f"keeps the rope_scaling of --model ({theirs or 'none'}): correct it if need be"
-        )
+    if ours or _scalings(job):
+        differs = ours != theirs if ours else not theirs
+    else:  # A job may have it from a config.json that is missing here.
+        differs = bool(theirs) and job.has_default_sizes
+    scaling = ours or some(_scalings(job)) or "nothing"
+    text = f"the job scales its positions by {scaling}, and config.json by {theirs or 'nothing'}"
+    return text if differs else None
 
 
 def config_for(base: ConfigJson, model: Model, behaviour: ConfigJson, dtype: str) -> dict[str, Any]:

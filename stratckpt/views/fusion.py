@@ -115,14 +115,18 @@ class Fusion:
             f"{doubt}. They keep their order here; `stratckpt reshard` can reorder. {WHICH_MODELS}"
         )
 
-    def require_any_cut_to_fit(self) -> None:
+    def require_any_cut_to_fit(self, *, only_warn: bool) -> None:
         """For whole tensors that a job's loader cuts without moving any rows."""
-        if per_rank := sorted(pattern for pattern, order in self.recorded.items() if order):
-            raise StratckptError(
-                f"the job groups the rows of {some(per_rank, 2)} per model-parallel rank, which "
-                "its loader cannot do from whole tensors",
-                hint="write shards, with --as safetensors or --as checkpoint2",
-            )
+        if not (per_rank := sorted(pattern for pattern, order in self.recorded.items() if order)):
+            return
+        doubt = (
+            f"the job groups the rows of {some(per_rank, 2)} per model-parallel rank, which its "
+            "loader cannot do from whole tensors"
+        )
+        hint = "write shards, with --as safetensors or --as checkpoint2"
+        if not only_warn:
+            raise StratckptError(doubt, hint=hint)
+        warn(f"{doubt}, so the output is right only for mp 1; for more, {hint}")
 
     def _old_order(self, name: str, weight: Weight | None) -> Ratio | None:
         """None where it is not known."""

@@ -4,6 +4,7 @@ import re
 from enum import Enum
 
 from stratckpt.findings import FormatError, WrongKindError
+from stratckpt.options import YAML_SUFFIXES
 from stratckpt.storage.documents import empty_file
 from stratckpt.storage.location import Location
 from stratckpt.storage.store import Source
@@ -69,6 +70,8 @@ def kind_of(head: bytes, path: Location) -> FileKind:
             raise _foreign(what, hint, path)
     if head[0] == tag(1, VARINT):
         return FileKind.STRATEGY
+    if suffix in YAML_SUFFIXES and _TEXT.fullmatch(head):
+        raise _foreign("a YAML", "give the run here, and its job with --config or --to", path)
     if suffix != ".json" and (kind := _protobuf_kind(head)):
         return kind
     if suffix == ".safetensors":

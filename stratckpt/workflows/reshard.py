@@ -73,8 +73,8 @@ def reshard(
     targeting = Targeting(tensors, reading, viewed.fusion, keep_unlisted=writing.keep_unlisted)
     assignment = targeting.assign(strategy) if form.is_sharded else targeting.unsharded()
     viewed.fusion.require_fused_order()
-    if target.job and not form.is_sharded and placed.parallelism.mp > 1:
-        viewed.fusion.require_any_cut_to_fit()
+    if not form.is_sharded and (placed.parallelism.mp > 1 or not target.job):
+        viewed.fusion.require_any_cut_to_fit(only_warn=not target.job)
 
     tensors = replace(tensors, recorded={**tensors.recorded, **viewed.known()})
     request = Request(

@@ -16,6 +16,7 @@ from stratckpt.jobs.job import Job, read_job
 from stratckpt.jobs.launch import JOB_FILE, Handover
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Model
+from stratckpt.models.huggingface import OPTIONS, has_huggingface_names
 from stratckpt.options import Degrees, Reading, StrPath
 from stratckpt.results import Derivation, FormName
 from stratckpt.storage.location import Location
@@ -23,6 +24,7 @@ from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import some
 from stratckpt.workflows.deriving import derive, note_device_count, read_target
+from stratckpt.workflows.viewing import recorded_model
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,11 @@ class Target:
         new, form = placed.parallelism, self.form
         if form == "huggingface":
             return Advice()
+        if has_huggingface_names(run.names):
+            warn(
+                "the output keeps Hugging Face's names, which MindFormers' own models do not have; "
+                "--names mindformers translates them, and --as huggingface writes a model folder"
+            )
         if new.trainer == "pynative" and form != "checkpoint2":
             if isinstance(self.to, Job):
                 raise StratckptError(
@@ -172,6 +179,7 @@ class Target:
         model = Model.from_names(run.names)
         lines = handover.key_lines(
             str(folder),
+            _unusual_options(run),
             with_degrees=self._is_sharded or self.to is not None,
             is_mcore=model is not None and not model.family.is_legacy,
         )
@@ -208,3 +216,11 @@ class Target:
     @property
     def _stated_batch_size(self) -> int | None:
         return keys.read_batch_size(self.saved_job.config, self._saved) if self.saved_job else None
+
+
+def _unusual_options(run: Checkpoint) -> keys.Keys:
+    """The model's keys without which a job would expect other names or another row order."""
+    if not (model := recorded_model(run)):
+        return {}
+    usual = replace(model, given={})
+    return {key: model.holds(key) for key in OPTIONS if model.holds(key) != usual.holds(key)}

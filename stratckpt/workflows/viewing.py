@@ -47,6 +47,12 @@ class Models:
             return cls()
         return cls(saved_job.model_among(source.names), has_present_defaults=saved_job.is_recent)
 
+    def fusion(self, source: Checkpoint, reading: Reading) -> Fusion:
+        # MindFormers has saved Checkpoint 2.0 only since 1.8, but stratckpt writes it from any run.
+        is_recent = source.kind == CHECKPOINT2 and "fused" not in source.recorded
+        has_defaults = self.has_present_defaults or is_recent
+        return Fusion(source, reading, self.saved, self.wanted, has_present_defaults=has_defaults)
+
 
 @dataclass(frozen=True)
 class Viewed:
@@ -81,7 +87,7 @@ class Viewed:
 def view(source: Checkpoint, reading: Reading, edits: Edits, models: Models) -> Viewed:
     """For an output under MindFormers' names, or under whatever names the source has."""
     run, fusion = _chosen(source, reading, edits, models)
-    recorded = _recorded_model(source)
+    recorded = recorded_model(source)
     model = models.wanted or recorded
     if models.wanted and (earlier := recorded or models.saved):
         models.wanted.require_same_heads(earlier, "the job", "the source")
@@ -101,7 +107,7 @@ def view(source: Checkpoint, reading: Reading, edits: Edits, models: Models) -> 
         run, is_translated = trainers.translated(run, saved, wanted, fusion, edits.dtype), True
     if edits.dtype:
         run = editing.cast(run, edits.dtype, models.wanted or model or Model.from_names(run.names))
-    if models.wanted and is_translated:
+    if models.wanted and (is_translated or edits.dtype):
         _note_dtypes(run, models.wanted)
     return Viewed(run, fusion, model, is_translated)
 
@@ -112,7 +118,7 @@ def view_as_huggingface(
     """`folder` is a model folder, or a config.json, that gives the sizes."""
     run, fusion = _chosen(source, reading, edits, replace(models, wanted=None))
     hub.refuse_adapters([*run.names, *(path.name for path in source.side_files)], source.path)
-    recorded, is_named = _recorded_model(source), huggingface.has_huggingface_names(run.names)
+    recorded, is_named = recorded_model(source), huggingface.has_huggingface_names(run.names)
     job, folder = models.saved or recorded, folder or (source.path if is_named else None)
     config = _base_config(folder, job, source)
     model = huggingface.model_of(config, folder or source.path)
@@ -120,7 +126,8 @@ def view_as_huggingface(
         earlier.require_same_heads(model, "the run", CONFIG)
     if job:
         huggingface.require_exportable(job)
-        huggingface.note_positions(job, model)
+        if difference := huggingface.position_difference(job, model):
+            warn(f"{difference}; that stays as --model has it, so correct it if need be")
     elif model.family.export_defaults and not is_named:
         assumed = ", ".join(f"{k} {v}" for k, v in model.family.export_defaults.items())
         warn(f"assuming that it was trained with {assumed}; only the job, in --config, shows that")
@@ -153,16 +160,8 @@ def _chosen(
 ) -> tuple[Checkpoint, Fusion]:
     run = source.from_first_copies(all_tensors=reading.replicas == "first")
     new = editing.new_names(run, edits) if edits.include or edits.exclude or edits.rename else {}
-    # MindFormers has saved Checkpoint 2.0 only since 1.8, but stratckpt writes it from any source.
-    is_recent = source.kind == CHECKPOINT2 and "fused" not in source.recorded
-    fusion = Fusion(
-        source,
-        reading,
-        models.saved,
-        models.wanted,
-        has_present_defaults=models.has_present_defaults or is_recent,
-        source_names={after: before for before, after in new.items()},
-    )
+    source_names = {after: before for before, after in new.items()}
+    fusion = replace(models.fusion(source, reading), source_names=source_names)
     return editing.with_names(run, new) if new else run, fusion
 
 
@@ -190,6 +189,8 @@ def _imported(
         warn(f"{path}: as a job's pretrained_model_dir, MindFormers misreads {some(faults, 4)}")
     if job and (differences := huggingface.behaviour_differences(job, theirs)):
         warn(f"the job would compute another model than {path}: it has {some(differences, 8)}")
+    if job and (difference := huggingface.position_difference(job, theirs)):
+        warn(f"{path}: {difference}")
     if unknown := sorted(reading.model_options.keys() - {*huggingface.OPTIONS, *theirs.keys}):
         raise StratckptError(
             f"--model-option {unknown[0]} is not a key of this model",
@@ -210,7 +211,7 @@ def _imported(
     return importing.imported(run, theirs, ours, is_job=job is not None, may_lack=may_lack)
 
 
-def _recorded_model(source: Checkpoint) -> Model | None:
+def recorded_model(source: Checkpoint) -> Model | None:
     keys = source.recorded.get("model")
     return Model.from_keys(keys) if isinstance(keys, dict) else None
 

@@ -203,3 +203,29 @@ def test_nodes_may_have_their_own_copies_of_the_job(tmp_path):
         cli("reshard", RUN, "--config", job, *degrees, "--ranks", ranks, "-o", tmp_path / "out")
     assert_launchable(tmp_path / "out")
     assert stratckpt.diff_values(RUN, tmp_path / "out").equal
+
+
+def test_a_size_that_is_an_alias_of_a_degree_stays(tmp_path):
+    text = JOB.read_text().replace("expert_parallel: 8", "expert_parallel: &ep 8")
+    (job := tmp_path / "mine.yaml").write_text(text.replace("num_experts: 8", "num_experts: *ep"))
+    assert "*ep" in job.read_text()
+    cli("reshard", RUN, "--config", job, "--dp", 6, "--ep", 4, "-o", out := tmp_path / "out")
+    keys = "parallel_config.expert_parallel", "model.model_config.num_experts"
+    assert written(out, *keys) == [4, 8]
+    assert_launchable(out)
+
+
+def test_a_converted_output_says_that_its_job_is_outdated(tmp_path):
+    cli("reshard", RUN, "--config", JOB, "--as", "ckpt", "--dp", 1, "--ep", 4, "-o", tmp_path / "a")
+    said = cli("convert", tmp_path / "a", "--as", "safetensors", "-o", tmp_path / "b").said
+    assert "job.yaml is copied as it is" in said
+
+
+def test_a_cast_that_the_job_does_not_expect_is_said():
+    words = "reshard", RUN, "--config", JOB, "--dry-run", "--dtype"
+    assert "as float32, and the output as bfloat16" in cli(*words, "bfloat16").said
+    assert "and the output as" not in cli(*words, "float32").said
+
+
+def test_a_yaml_in_place_of_a_run_is_called_a_yaml(tmp_path):
+    fails("reshard", JOB, "--dp", 4, "-o", tmp_path / "out", saying=["a YAML", "--config"])

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests import naive
+from tests.jobs.support import printed_keys
 from tests.support import RUNS, cli, fails, snapshot
 from tests.views.support import PAIRS, altered, config_in, export, job
 
@@ -41,6 +42,46 @@ def test_recorded_rows_move_for_a_job_that_states_the_default_order(started, out
     cli("diff", "--values", per_rank, expected, code=1)
     cli("reshard", per_rank, "--to", wanted, "-o", out)
     cli("diff", "--values", out, expected)
+
+
+def test_a_job_with_another_row_order_cannot_load_the_run(started, tmp_path):
+    (own, run), (other, default) = started("a", **PER_RANK), started("b", **DEFAULT)
+    assert "loads as it is" in cli("diff", run, own).out
+    for pair in ((run, other), (default, own)):
+        assert "orders the rows of" in cli("diff", *pair, code=1).said
+    assert "which order" in cli("diff", run, job(tmp_path, "qwen3", MP2)).err
+
+
+def test_a_job_cannot_cut_whole_tensors_into_groups_per_rank(started, tmp_path, out):
+    _, run = started("a", **DEFAULT)
+    cli("reshard", run, "--as", "unified", "-o", out)
+    cutting = f"{MP2}\nauto_trans_ckpt: true"
+    assert "loads as it is" in cli("diff", out, job(tmp_path, "qwen3", cutting, **DEFAULT)).out
+    path = job(tmp_path, "qwen3", cutting, **PER_RANK)
+    assert "orders the rows of" in cli("diff", out, path, code=1).said
+
+
+def test_without_a_job_the_recorded_order_is_printed_and_compared(started, out, tmp_path):
+    _, run = started("a", **PER_RANK)
+    printed = printed_keys(cli("reshard", run, "--mp", 1, "-o", out))
+    assert printed["model"]["model_config"].items() >= PER_RANK.items()
+    cli("diff", "--values", run, out)
+    whole = cli("reshard", run, "--as", "unified", "-o", tmp_path / "whole")
+    assert "right only for mp 1" in whole.said
+
+
+def test_a_model_that_is_not_translated_is_told_how(tmp_path, out):
+    assert "names or shapes" in cli("diff", QWEN3, job(tmp_path, "qwen3", MP2), code=1).said
+    fails("reshard", QWEN3, "--mp", 2, "-o", out, saying="--names mindformers")
+    assert "--as huggingface" in cli("reshard", QWEN3, "--dtype", "bfloat16", "-o", out).err
+
+
+def test_a_job_that_lacks_the_models_scaled_positions_is_said(tmp_path, out):
+    model = altered("qwen3", tmp_path, rope_scaling={"rope_type": "yarn", "factor": 4.0})
+    path, run = job(tmp_path, "qwen3", **DEFAULT), tmp_path / "run"
+    assert "positions by nothing" in cli("reshard", model, "--to", path, "-o", run).said
+    exported = cli("reshard", run, "--as", "huggingface", "--model", model, "-o", out)
+    assert "positions by nothing" in exported.said
 
 
 def test_a_job_that_states_no_order_is_asked_for_one(started, tmp_path, out):

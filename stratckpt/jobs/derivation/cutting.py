@@ -17,6 +17,7 @@ from stratckpt.jobs.derivation.rescaling import UnknownRoleError
 from stratckpt.jobs.evidence import STACKED_EXPERTS
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Weight
+from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import some
 
@@ -163,8 +164,11 @@ class Cutting:
                 hint="--like takes a strategy of the same model, with every stage",
             )
         what = name if is_known_in_part else "them"
+        hint = "give --like STRATEGY, any strategy of this model with mp above 1"
+        if has_huggingface_names(self.inventory.source.parameters):
+            hint = f"for a known family, `reshard --names mindformers` knows the cuts; else {hint}"
         raise StratckptError(
             f"with mp 1 no weight is cut, so nothing says how mp {self.new.mp} would cut {what}",
             where=strategies[template].path,
-            hint="give --like STRATEGY, any strategy of this model with mp above 1",
+            hint=hint,
         )

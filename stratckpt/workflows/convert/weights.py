@@ -9,6 +9,7 @@ from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import WrongKindError
 from stratckpt.forms.opening import no_tensors, with_suffix
 from stratckpt.forms.side_files import read_small
+from stratckpt.jobs.launch import JOB_FILE
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, note_strings
 from stratckpt.results import Written
@@ -55,6 +56,8 @@ class Rewriter:
         source, plan = self._plan(path, renamed(weights, suffix, path), documents)
         if skipped := [file.relative_to(path) for file in others if file not in carried]:
             warn(f"leaving out {counted(len(skipped), 'large file')}, not weights: {some(skipped)}")
+        if JOB_FILE in documents:
+            warn(f"{JOB_FILE} is copied as it is: change its load path and load_ckpt_format")
         options = {"form": self.format}
         about = {"source": str(path.absolute()), "options": options, "known": source.recorded}
         folder = OutputFolder(

@@ -5,17 +5,22 @@ from dataclasses import replace
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
-from stratckpt.errors import StratckptError
+from stratckpt.core.patterns import fold
+from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
 from stratckpt.jobs import keys
 from stratckpt.jobs.constraints import obstacles
 from stratckpt.jobs.evidence import Evidence
 from stratckpt.jobs.job import Job, is_job
 from stratckpt.models import NAMING_OPTIONS, Model
+from stratckpt.models.huggingface import has_huggingface_names
+from stratckpt.options import Reading
 from stratckpt.results import Change, FormName, StrategyDiff, Verdict
+from stratckpt.text import some
 from stratckpt.workflows.deriving import Described, deriver_for
 from stratckpt.workflows.diff import Side
 from stratckpt.workflows.diff.strategies import compare_strategies
+from stratckpt.workflows.viewing import Models
 
 
 def compare_jobs(a: Side, b: Side, glob: str | None, devices: int | None) -> StrategyDiff:
@@ -63,6 +68,12 @@ def _compare_with_yaml(
     diff = compare_strategies(source, target, glob, changes)
     has_its_form = all(change.kind != "form" for change in changes)
     cuts_itself = not source.has_layouts and job.config.get(keys.RESHARDS_ON_LOAD) is True
+    may_load = diff.verdict == "loads" or (diff.verdict == "reshard" and cuts_itself)
+    if may_load and (moving := _rows_that_must_move(first, job, target)):
+        changes.append(Change("job", "", "model", None, "as it is saved", "other row order"))
+        return _without_layouts(
+            changes, "reshard", f"the job orders the rows of {moving} otherwise"
+        )
     if diff.verdict == "reshard" and has_its_form and cuts_itself:
         return _without_layouts([], "loads", "the job cuts whole tensors as it loads them")
     if diff.verdict == "loads" and not has_its_form:
@@ -96,11 +107,31 @@ def _form_of(run: Checkpoint) -> FormName:
 
 
 def _is_spelt_otherwise(first: Described, job: Job) -> bool:
-    if first.evidence.parallelism.trainer != job.trainer:
+    is_other_trainer = first.evidence.parallelism.trainer != job.trainer
+    if is_other_trainer or has_huggingface_names(first.outline.parameters):
         return True
     named = Model.from_names(first.outline.parameters)
     shown = [option for option in NAMING_OPTIONS if named and option in named.given]
     return bool(named and job.model and any(named.holds(x) != job.model.holds(x) for x in shown))
+
+
+def _rows_that_must_move(first: Described, job: Job, target: Outline) -> str:
+    """The fused weights that `reshard` would regroup for the job, in words."""
+    if not (run := first.outline.checkpoint):
+        return ""
+    models = replace(Models.of(run, first.evidence.job), wanted=job.model_among(run.names))
+    fusion = models.fusion(run, Reading())
+    try:
+        moving = [
+            name
+            for _, name, spec in target.strategy.entries()
+            if (tensor := run.tensors.get(name)) and name not in target.owners
+            if fusion.regrouped(tensor, spec.layout) is not tensor
+        ]
+    except StratckptError as error:  # A job for MindFormers 1.6 cannot state its order.
+        warn(error.message)
+        return ""
+    return some(fold(moving), 2) if moving else ""
 
 
 def _by_degrees(first: Described, second: Described, changes: list[Change]) -> StrategyDiff:

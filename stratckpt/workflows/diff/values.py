@@ -84,8 +84,9 @@ def compare_values(
     for run, (_, reading) in ((a, side_a), (b, side_b)):
         differences += _between_replicas(run, chosen, reading, workers, progress)
 
-    # Rows move only as the options say, since a record would hide a wrong --fused-fixed.
-    fusion = Fusion(replace(a, recorded={}), side_a[1])
+    # One side's record alone would hide a wrong --fused that the side was written with.
+    is_agreed = a.recorded.get("fused") == b.recorded.get("fused")
+    fusion = Fusion(a if is_agreed else replace(a, recorded={}), side_a[1])
     fusion.require_matches()
     if not is_translated:
         pairs = [(fusion.regrouped(x, model_layout(b, y)), y) for x, y in pairs]
