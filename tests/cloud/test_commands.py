@@ -106,6 +106,7 @@ def test_a_killed_reshard_carries_on(bucket, proxy, run, expected, monkeypatch, 
     die_at(proxy, lambda request: request.method == method and part in request.target)
     cli(*command, code=2)
     proxy.reset()
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")
     if part == "uploadId":
         fails("show", command[-1], saying="unfinished")
     cli(*command)
@@ -123,6 +124,7 @@ def test_a_killed_merge_leaves_nothing_once_repeated(bucket, proxy, run, monkeyp
     cli(*command, code=2)
     assert bucket.uploads() and not bucket.keys("full")
     proxy.reset()
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")
     cli(*command)
     assert bucket.keys() == ["full.ckpt", "mine"] and not bucket.uploads()
 
