@@ -75,7 +75,8 @@ class YamlText:
     @cached_property
     def values(self) -> dict[Any, Any]:
         if not isinstance(self._root.event, events.MappingStartEvent):
-            raise self._error("not a MindFormers job: expected keys with values", 0)
+            odd = self._lookalike(self._root.event.start_mark.line)
+            raise odd or self._error("not a MindFormers job: expected keys with values", 0)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Advice on how to spell numbers.

@@ -56,6 +56,7 @@ LAUGHS = "a0: &a0 [1, 1, 1, 1]\n" + "".join(
         ("parallel_config:\n\u00a0\u00a0data_parallel: 2", "no-break space"),
         ("model:\n  a: 1\n\u3000b: 1", "ideographic space"),
         ("model:\n  a\uff1a1\n  b: 1", "fullwidth colon"),
+        ("run_mode:\u00a0train\nseed:\u00a01", "no-break space"),
         ("model: 2024-13-45", "not valid YAML"),
         ("a: 1\n---\nb: 1", "not valid YAML"),
         ("- 1", "not a MindFormers job"),
