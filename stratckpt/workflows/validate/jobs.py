@@ -5,10 +5,8 @@ from dataclasses import replace
 
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.findings import Fault, Finding, Problem, ProblemError
-from stratckpt.jobs.evidence import evidence_of
 from stratckpt.jobs.job import Job
 from stratckpt.storage.location import Location
-from stratckpt.workflows.deriving import deriver_for
 from stratckpt.workflows.validate.registry import finding_for
 from stratckpt.workflows.validate.rules.jobs import LAUNCH, READING, Launch, Unread
 
@@ -27,6 +25,10 @@ def job_findings(path: Location, devices: int | None) -> Iterator[Finding]:
 
 
 def authorship_findings(saved: Outline, job: Job) -> Iterator[Finding]:
+    # These are slow to import, and most calls have no --config.
+    from stratckpt.jobs.evidence import evidence_of
+    from stratckpt.workflows.deriving import deriver_for
+
     try:
         evidence = evidence_of(saved, job)
     except ProblemError as error:
