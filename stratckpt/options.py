@@ -10,6 +10,8 @@ from stratckpt.errors import StratckptError
 StrPath = str | PathLike[str]
 YAML_SUFFIXES = (".yaml", ".yml")
 """A path that ends in one is taken to be a job."""
+JOB_FILE = "job.yaml"
+"""The job that an output folder is for."""
 
 
 @dataclass(frozen=True, kw_only=True)

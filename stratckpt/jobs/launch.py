@@ -10,9 +10,9 @@ from stratckpt.jobs.batch import GlobalBatch
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.jobs.yaml_values import block_lines
+from stratckpt.options import JOB_FILE
 from stratckpt.results import FormName
 
-JOB_FILE = "job.yaml"
 _DATA_COLUMNS = 4
 """Megatron data has that many, unless it makes an attention mask."""
 

@@ -11,8 +11,7 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError
 from stratckpt.forms.form import Request
 from stratckpt.forms.opening import form_named, occupants, open_run
-from stratckpt.jobs.launch import JOB_FILE
-from stratckpt.options import Degrees, Edits, Reading, StrPath
+from stratckpt.options import JOB_FILE, Degrees, Edits, Reading, StrPath
 from stratckpt.planning.plan import Plan, Task, note_strings
 from stratckpt.planning.targeting import Targeting
 from stratckpt.results import FormName, RankPlan, Resharded, Setting

@@ -13,11 +13,11 @@ from stratckpt.forms.opening import form_named
 from stratckpt.jobs import keys, position
 from stratckpt.jobs.evidence import RECORD_TOPIC, STACKED_EXPERTS, Evidence, evidence_of
 from stratckpt.jobs.job import Job, read_job
-from stratckpt.jobs.launch import JOB_FILE, Handover
+from stratckpt.jobs.launch import Handover
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Model
 from stratckpt.models.huggingface import OPTIONS, has_huggingface_names
-from stratckpt.options import Degrees, Reading, StrPath
+from stratckpt.options import JOB_FILE, Degrees, Reading, StrPath
 from stratckpt.results import Derivation, FormName
 from stratckpt.storage.location import Location
 from stratckpt.strategy.loading import load_strategy

@@ -9,8 +9,7 @@ from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import WrongKindError
 from stratckpt.forms.opening import no_tensors, with_suffix
 from stratckpt.forms.side_files import read_small
-from stratckpt.jobs.launch import JOB_FILE
-from stratckpt.options import Reading
+from stratckpt.options import JOB_FILE, Reading
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, note_strings
 from stratckpt.results import Written
 from stratckpt.storage.listing import files_under

@@ -20,7 +20,6 @@ from stratckpt.text import some
 from stratckpt.workflows.deriving import Described, deriver_for
 from stratckpt.workflows.diff import Side
 from stratckpt.workflows.diff.strategies import compare_strategies
-from stratckpt.workflows.viewing import Models
 
 
 def compare_jobs(a: Side, b: Side, glob: str | None, devices: int | None) -> StrategyDiff:
@@ -117,6 +116,8 @@ def _is_spelt_otherwise(first: Described, job: Job) -> bool:
 
 def _rows_that_must_move(first: Described, job: Job, target: Outline) -> str:
     """The fused weights that `reshard` would regroup for the job, in words."""
+    from stratckpt.workflows.viewing import Models  # Most diffs need no views.
+
     if not (run := first.outline.checkpoint):
         return ""
     models = replace(Models.of(run, first.evidence.job), wanted=job.model_among(run.names))
