@@ -105,9 +105,10 @@ def compare(prefix, target, form, folder, rounds):
 
 def speed(prefix, folder, degrees, form, layers, rounds):
     with tempfile.TemporaryDirectory(dir=folder) as name:
-        source = Llama(2, 4, layers=layers).save_run(Path(name, "safetensors"))
-        if form == "ckpt":
-            stratckpt.convert(source, source := Path(name, form), form=form)
+        saved = Llama(2, 4, layers=layers).save_run(Path(name, "safetensors"))
+        source = Path(name, form)
+        if source != saved:
+            stratckpt.convert(saved, source, form=form)
         size = stratckpt.describe(source).bytes
         rclone("copy", source, f"s3:{prefix}/{form}")
     print(f"from dp 2, mp 4: {size / 1e9:.2f} GB, {os.cpu_count()} cores")

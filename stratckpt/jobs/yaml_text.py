@@ -212,9 +212,12 @@ class YamlText:
         cause = getattr(error, "problem", None) or str(error).partition("\n")[0]
         return self._error(f"not valid YAML: {cause}", mark.line if mark else 0)
 
+    @cached_property
+    def _lines(self) -> dict[int, str]:
+        return dict(enumerate(self.text.split("\n")))
+
     def _lookalike(self, line_from_0: int) -> JobError | None:
-        line = "".join(self.text.split("\n")[line_from_0 : line_from_0 + 1])
-        if not (found := _LOOKALIKE.match(line)):
+        if not (found := _LOOKALIKE.match(self._lines.get(line_from_0, ""))):
             return None
         name = unicodedata.name(found[1]).lower()
         return self._error(f"YAML reads the {name} here as a letter; type a plain one", line_from_0)

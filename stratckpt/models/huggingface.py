@@ -169,11 +169,12 @@ def config_from_job(job: Model) -> dict[str, Any]:
 def position_difference(job: Model, model: Model) -> str | None:
     """The two libraries spell scaled positions too differently to translate."""
     ours, theirs = job.given.get("rope_scaling"), model.given.get("rope_scaling")
-    if ours or _scalings(job):
-        differs = ours != theirs if ours else not theirs
+    if ours:
+        scaling, differs = ours, ours != theirs
+    elif kinds := _scalings(job):
+        scaling, differs = some(kinds), not theirs
     else:  # A job may have it from a config.json that is missing here.
-        differs = bool(theirs) and job.has_default_sizes
-    scaling = ours or some(_scalings(job)) or "nothing"
+        scaling, differs = "nothing", bool(theirs) and job.has_default_sizes
     text = f"the job scales its positions by {scaling}, and config.json by {theirs or 'nothing'}"
     return text if differs else None
 
