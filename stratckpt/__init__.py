@@ -56,52 +56,36 @@ __all__ = [
     "validate",
 ]
 
+_MODULES = """findings results.changes results.degrees results.saves results.summary
+    results.validation results.values results.written api.degrees api.inspecting api.saves
+    api.values api.writing workflows.slicing""".split()
+
 if TYPE_CHECKING:
-    from stratckpt.api import (
-        convert,
-        derive,
-        describe,
-        diff,
-        diff_values,
-        list_degrees,
-        list_steps,
-        merge,
-        merge_weights,
-        open,
-        reshard,
-        statistics,
-        validate,
-    )
+    from stratckpt.api.degrees import list_degrees
+    from stratckpt.api.inspecting import describe, diff, open, validate
+    from stratckpt.api.saves import list_steps, statistics
+    from stratckpt.api.values import diff_values
+    from stratckpt.api.writing import convert, derive, merge, merge_weights, reshard
     from stratckpt.findings import Finding, Severity
-    from stratckpt.results import (
-        Candidate,
-        Change,
-        Derivation,
+    from stratckpt.results.changes import Change, StrategyDiff
+    from stratckpt.results.degrees import Candidate, Derivation, Setting
+    from stratckpt.results.saves import SavedStep, Statistics, TensorStatistics
+    from stratckpt.results.summary import (
         OperatorStrategy,
-        RankPlan,
-        Resharded,
-        SavedStep,
-        Setting,
         Shard,
         StageSummary,
-        Statistics,
-        StrategyDiff,
         Summary,
-        TensorDiff,
         TensorLayout,
-        TensorStatistics,
-        Validation,
-        ValueDiff,
-        Written,
     )
+    from stratckpt.results.validation import Validation
+    from stratckpt.results.values import TensorDiff, ValueDiff
+    from stratckpt.results.written import RankPlan, Resharded, Written
     from stratckpt.workflows.slicing import Run, RunTensor
 else:
 
     def __getattr__(name: str) -> object:
         """Functions and result types load on first use, so that `stratckpt --help` stays quick."""
-        for module in (
-            ("findings", "results", "api", "workflows.slicing") if name in __all__ else ()
-        ):
+        for module in _MODULES if name in __all__ else ():
             if member := getattr(import_module(f"stratckpt.{module}"), name, None):
                 return member
         raise AttributeError(f"module 'stratckpt' has no attribute {name!r}")

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from stratckpt import api
+from stratckpt.api import writing as api
 from stratckpt.checkpoint.assembly import assemble
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.checkpoint.workers import Workers

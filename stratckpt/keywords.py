@@ -29,11 +29,11 @@ _SPELLINGS = {  # {} stands for the value, if the flag takes one.
     "whole": "Reading(whole=True)",
 }
 _FIELDS = {
-    "Reading": "config fused fused-fixed names replicas step strategy",
+    "Reading": "accept config fused fused-fixed names replicas step strategy",
     "Degrees": "cp dp ep interleave like mp offset opt-exclude opt-shard pp stage-layers",
     "Edits": "dtype exclude include rename vocab",
 }
-_LISTS = ("exclude", "fused", "fused-fixed", "include", "opt-exclude", "rename")
+_LISTS = ("accept", "exclude", "fused", "fused-fixed", "include", "opt-exclude", "rename")
 _CHOICES = (
     "first|full|off|json|protobuf|ckpt|safetensors|unified|checkpoint2|huggingface|mindformers"
     "|bfloat16|float16|float32"
@@ -44,7 +44,7 @@ _FLAG = re.compile(
     | (?:(?<=`)(?P<function>[a-z]+)[ ])?               # As in `convert --shapes-from`.
       (?<![\w/.=-]) --(?P<flag>[a-z]+(?:-[a-z]+)*) (?![\w/-]|\.\w)  # Not within a path.
       (?:[ ](?P<value>
-          \w+=[\w.]*\w | '[^' ]*' | \[[-\d,\[\] ]*\] | \d[\d_]*\b | [A-Z]+\b | (?:{_CHOICES})\b
+          \w+=[\w.]*\w | '[^' ]*' | \[[-\d,\[\] ]*\] | \d[\d_]*\b | [A-Z]+\d*\b | (?:{_CHOICES})\b
       ))?
     """,
     re.VERBOSE,
@@ -71,7 +71,7 @@ def _keyword(found: re.Match[str]) -> str:
     if "{}" not in spelling:  # What follows a switch is not its value.
         text = f"{spelling} {value}" if value else spelling
     elif value:
-        text = spelling.replace("{}", f"[{value}]" if flag in _LISTS else _literal(value))
+        text = spelling.replace("{}", f"[{_literal(value)}]" if flag in _LISTS else _literal(value))
     else:
         text = spelling.replace("{}", "…")
     return f"{found['function']}({text})" if found["function"] else text
@@ -88,4 +88,4 @@ def _literal(value: str) -> str:
     if pair := re.fullmatch(r"(\w+)=(.*)", value):
         key = pair[1] if pair[1].isupper() else repr(pair[1])
         return f"{{{key}: {pair[2].title() if pair[2] in ('true', 'false') else pair[2]}}}"
-    return repr(value) if value[0].islower() or re.fullmatch(r"\d+_\d+", value) else value
+    return repr(value) if value[0].islower() or re.fullmatch(r"\d+_\d+|[A-Z]+\d+", value) else value

@@ -6,6 +6,7 @@ from os import PathLike
 from typing import Literal
 
 from stratckpt.errors import StratckptError
+from stratckpt.risks import Risk
 
 StrPath = str | PathLike[str]
 YAML_SUFFIXES = (".yaml", ".yml")
@@ -35,13 +36,20 @@ class Reading:
     """Translate a Hugging Face model's names and row order."""
     model_options: Mapping[str, object] = field(default_factory=dict, hash=False)
     """With `names`, what a job's YAML would set, such as `{"qkv_concat": True}`."""
+    accept: Sequence[str] = ()
+    """The codes of refusals to overrule, such as "FIT003"."""
 
     def __post_init__(self) -> None:
         if self.replicas not in ("sample", "full", "first"):
             raise StratckptError(f"replicas is {self.replicas!r}; expected sample, full or first")
         if self.names not in (None, "mindformers"):
             raise StratckptError(f"names is {self.names!r}; expected 'mindformers'")
-        _require_lists(fused=self.fused, fused_fixed=self.fused_fixed)
+        _require_lists(fused=self.fused, fused_fixed=self.fused_fixed, accept=self.accept)
+        _ = self.accepted
+
+    @property
+    def accepted(self) -> frozenset[Risk]:
+        return frozenset(Risk.named(word.strip()) for x in self.accept for word in x.split(","))
 
 
 @dataclass(frozen=True, kw_only=True)

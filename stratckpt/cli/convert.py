@@ -53,7 +53,7 @@ def convert(
 
     `stratckpt convert ckpt_strategy_rank_0.ckpt -o strategy.json --shapes-from output`
     """
-    from stratckpt import api
+    from stratckpt.api import writing as api
     from stratckpt.report.progress import progress_bar
     from stratckpt.report.written import print_written
 

@@ -73,16 +73,18 @@ def diff(
 
     `stratckpt diff --values output resharded`
     """
-    from stratckpt import api
+    from stratckpt.api import inspecting as api
+    from stratckpt.api.values import diff_values
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.diff import print_strategy_diff, print_value_diff
     from stratckpt.report.progress import progress_bar
-    from stratckpt.results import StrategyDiff, ValueDiff
+    from stratckpt.results.changes import StrategyDiff
+    from stratckpt.results.values import ValueDiff
 
     result: StrategyDiff | ValueDiff
     if values:
         with progress_bar() as progress:
-            result = api.diff_values(
+            result = diff_values(
                 a,
                 b,
                 param=param,

@@ -44,7 +44,7 @@ def git_diff(
 
 
 def _print_changes(old: str, new: str, *, verbose: bool) -> None:
-    from stratckpt import api
+    from stratckpt.api import inspecting as api
     from stratckpt.report.console import say
     from stratckpt.report.diff import print_strategy_diff
 

@@ -39,7 +39,7 @@ def merge(
 
     `stratckpt merge --weights output --no-optimizer -o model.safetensors`
     """
-    from stratckpt import api
+    from stratckpt.api import writing as api
     from stratckpt.report.progress import progress_bar
     from stratckpt.report.written import print_written
 

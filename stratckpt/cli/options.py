@@ -77,6 +77,10 @@ StepOption = Annotated[
         "STEP",
     ),
 ]
+Accept = Annotated[
+    list[str] | None,
+    option("--accept", "Go on past the refusal that has this code. Repeatable.", metavar="CODE"),
+]
 ConfigOption = Annotated[
     str | None, option("--config", "The YAML of the job that saved the source.", READING, "JOB")
 ]
@@ -215,8 +219,10 @@ def reading_options(
     ] = None,
     names: NamesOption = None,
     model_option: ModelOption = None,
+    accept: Accept = None,
 ) -> Reading:
     return Reading(
+        accept=accept or (),
         names=names.value if names else None,
         model_options=parse_model_options(model_option),
         strategy=strategy,

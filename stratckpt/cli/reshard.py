@@ -178,7 +178,7 @@ def reshard(
 
     `stratckpt reshard output --dp 4 --mp 2 --pp 3 -o resumed`
     """
-    from stratckpt import api
+    from stratckpt.api import writing as api
     from stratckpt.forms.opening import is_strategy_alone
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.progress import progress_bar

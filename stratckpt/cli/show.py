@@ -10,7 +10,7 @@ from stratckpt.errors import require_file_name
 from stratckpt.options import Reading
 
 if TYPE_CHECKING:
-    from stratckpt.results import Summary
+    from stratckpt.results.summary import Summary
 
 
 @with_groups(reading=options.header_options)
@@ -40,7 +40,7 @@ def show(
 
     `stratckpt show output --param 'layers.0.*'`
     """
-    from stratckpt import api
+    from stratckpt.api import inspecting as api
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.summary import print_rank, print_summary
     from stratckpt.storage.location import noting_inputs
@@ -74,7 +74,7 @@ def show(
 
 
 def _show_steps(source: str, reading: Reading, *, as_json: bool) -> None:
-    from stratckpt import api
+    from stratckpt.api import saves as api
     from stratckpt.report.console import print_json
     from stratckpt.report.inspection import print_steps
 
@@ -86,7 +86,7 @@ def _show_steps(source: str, reading: Reading, *, as_json: bool) -> None:
 
 
 def _show_statistics(source: str, param: str | None, reading: Reading, *, as_json: bool) -> None:
-    from stratckpt import api
+    from stratckpt.api import saves as api
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.inspection import print_statistics
     from stratckpt.report.progress import progress_bar

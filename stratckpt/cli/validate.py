@@ -71,7 +71,7 @@ def validate(
 
     `stratckpt validate output --devices 64`
     """
-    from stratckpt import api
+    from stratckpt.api import inspecting as api
     from stratckpt.report import findings
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.progress import progress_bar
@@ -119,7 +119,7 @@ def rules(
     """List the rules of `validate`, or explain one."""
     from stratckpt.report.console import print_json
     from stratckpt.report.rules import markdown, print_rules
-    from stratckpt.workflows.validate.catalogue import rules_matching
+    from stratckpt.validation.catalogue import rules_matching
 
     chosen = rules_matching([code] if code else [])
     if output_format is RuleFormat.JSON:

@@ -11,7 +11,7 @@ from stratckpt.forms.form import Save
 from stratckpt.forms.opening import ALLOWED_TO_BE_MISSING, SURVIVABLE, inspected, require_form
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
-from stratckpt.results import SavedStep
+from stratckpt.results.saves import SavedStep
 from stratckpt.storage.location import Location
 from stratckpt.writing.provenance import unfinished_problem
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.errors import StratckptError
 from stratckpt.models import Trainer
-from stratckpt.results import Setting
+from stratckpt.results.degrees import Setting
 
 OptimizerShards = Literal["full", "off"] | int
 Chunks = tuple[tuple[int, ...], ...]

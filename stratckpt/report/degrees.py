@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stratckpt.report.console import say, say_paragraph, say_table
-from stratckpt.results import Candidate
+from stratckpt.results.degrees import Candidate
 from stratckpt.text import byte_size, counted
 
 _MAX_ROWS = 12

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from stratckpt.report.console import Part, say, say_lines
-from stratckpt.results import Change, StrategyDiff, ValueDiff
+from stratckpt.results.changes import Change, StrategyDiff
+from stratckpt.results.values import ValueDiff
 from stratckpt.text import byte_size, counted
 
 _SIGNS = {"added": ("+ ", "green"), "removed": ("- ", "red")}

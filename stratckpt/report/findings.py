@@ -9,7 +9,7 @@ from pathlib import PurePath
 from stratckpt.core.patterns import fold
 from stratckpt.findings import Finding, Severity
 from stratckpt.report.console import say, say_paragraph
-from stratckpt.results import Validation
+from stratckpt.results.validation import Validation
 from stratckpt.text import counted, printable, some
 
 _STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow"}

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from stratckpt.report.console import console, say, say_paragraph, styled
 from stratckpt.report.summary import grouped
-from stratckpt.results import Shard, Summary, TensorLayout
+from stratckpt.results.summary import Shard, Summary, TensorLayout
 from stratckpt.text import dims, ranges, sharding, some
 
 Item = TypeVar("Item")

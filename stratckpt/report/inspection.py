@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stratckpt.report.console import say, say_table
-from stratckpt.results import SavedStep, Statistics
+from stratckpt.results.saves import SavedStep, Statistics
 from stratckpt.text import counted, some
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from stratckpt.report.console import say, say_lines, say_table
 from stratckpt.report.written import print_derivation
-from stratckpt.results import Resharded
+from stratckpt.results.written import Resharded
 from stratckpt.text import byte_size, counted, numbered, ranges
 
 

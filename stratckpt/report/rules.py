@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from stratckpt.report.console import say, say_paragraph
-from stratckpt.workflows.validate.catalogue import FAMILIES
-from stratckpt.workflows.validate.registry import Rule
+from stratckpt.validation.catalogue import FAMILIES
+from stratckpt.validation.registry import Rule
 
 _INTRODUCTION = """# Rules
 

@@ -8,7 +8,7 @@ from stratckpt.core.box import Box
 from stratckpt.core.names import is_accumulator
 from stratckpt.core.patterns import fold
 from stratckpt.report.console import console, say, say_paragraph, say_table
-from stratckpt.results import Summary, TensorLayout
+from stratckpt.results.summary import Summary, TensorLayout
 from stratckpt.text import byte_size, counted, dims, ranges, sharding, some
 
 _MAX_ROWS = 20

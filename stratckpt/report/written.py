@@ -1,7 +1,8 @@
 """What `convert`, `merge` and a derivation wrote."""
 
 from stratckpt.report.console import fields_of, print_json, say, say_paragraph
-from stratckpt.results import Derivation, Written
+from stratckpt.results.degrees import Derivation
+from stratckpt.results.written import Written
 from stratckpt.text import byte_size, counted
 
 

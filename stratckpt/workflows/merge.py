@@ -10,7 +10,7 @@ from stratckpt.jobs.job import read_job
 from stratckpt.options import Edits, Reading
 from stratckpt.planning.plan import note_strings
 from stratckpt.planning.targeting import Targeting
-from stratckpt.results import Written
+from stratckpt.results.written import Written
 from stratckpt.storage.location import Location, noted_inputs
 from stratckpt.strategy.encoding import encode, encoding_for
 from stratckpt.strategy.files import PIPELINE_LINKS

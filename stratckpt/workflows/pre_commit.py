@@ -11,17 +11,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from stratckpt.findings import Fault, Finding, FormatError, Problem, WrongKindError
-from stratckpt.results import Validation
+from stratckpt.results.validation import Validation
 from stratckpt.storage.listing import files_in
 from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.files import StrategyFile
 from stratckpt.strategy.loading import STRATEGY_FOLDER, StrategyReader
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import some
-from stratckpt.workflows.validate.catalogue import chosen_codes
-from stratckpt.workflows.validate.discovery import by_job
-from stratckpt.workflows.validate.registry import finding_for
-from stratckpt.workflows.validate.strategies import strategy_findings
+from stratckpt.validation.catalogue import chosen_codes
+from stratckpt.validation.discovery import by_job
+from stratckpt.validation.registry import finding_for
+from stratckpt.validation.strategies import strategy_findings
 
 _SUFFIXES = (".ckpt", ".json", ".pb")
 

@@ -14,7 +14,9 @@ from stratckpt.forms.opening import form_named, occupants, open_run
 from stratckpt.options import JOB_FILE, Degrees, Edits, Reading, StrPath
 from stratckpt.planning.plan import Plan, Task, note_strings
 from stratckpt.planning.targeting import Targeting
-from stratckpt.results import FormName, RankPlan, Resharded, Setting
+from stratckpt.results import FormName
+from stratckpt.results.degrees import Setting
+from stratckpt.results.written import RankPlan, Resharded
 from stratckpt.storage.location import Location
 from stratckpt.text import numbered, some
 from stratckpt.workflows.target import Target

@@ -13,18 +13,12 @@ from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError
 from stratckpt.jobs.parallelism import Parallelism
-from stratckpt.jobs.position import global_step
-from stratckpt.results import (
-    OperatorStrategy,
-    Shard,
-    StageSummary,
-    Summary,
-    TensorLayout,
-)
+from stratckpt.launching.deriving import Described
+from stratckpt.origin.position import global_step
+from stratckpt.results.summary import OperatorStrategy, Shard, StageSummary, Summary, TensorLayout
 from stratckpt.storage.location import Location
 from stratckpt.strategy.model import Stage
 from stratckpt.strategy.spec import saved_layout
-from stratckpt.workflows.deriving import Described
 
 
 def summarise(source: Described, path: Location, glob: str | None, rank: int | None) -> Summary:

@@ -17,7 +17,7 @@ from stratckpt.findings import Fault
 from stratckpt.forms.opening import open_run
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
-from stratckpt.results import Statistics, TensorStatistics
+from stratckpt.results.saves import Statistics, TensorStatistics
 from stratckpt.storage.location import Location
 from stratckpt.text import some
 from stratckpt.weights import numbers

@@ -10,20 +10,22 @@ from stratckpt.core.patterns import fold
 from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
 from stratckpt.forms.opening import form_named
-from stratckpt.jobs import keys, position
-from stratckpt.jobs.evidence import RECORD_TOPIC, STACKED_EXPERTS, Evidence, evidence_of
+from stratckpt.jobs import keys
 from stratckpt.jobs.job import Job, read_job
-from stratckpt.jobs.launch import Handover
 from stratckpt.jobs.parallelism import Parallelism
+from stratckpt.launching.deriving import derive, note_device_count, read_target
+from stratckpt.launching.settings import Handover
 from stratckpt.models import Model
 from stratckpt.models.huggingface import OPTIONS, has_huggingface_names
 from stratckpt.options import JOB_FILE, Degrees, Reading, StrPath
-from stratckpt.results import Derivation, FormName
+from stratckpt.origin import position
+from stratckpt.origin.evidence import RECORD_TOPIC, STACKED_EXPERTS, Evidence, evidence_of
+from stratckpt.results import FormName
+from stratckpt.results.degrees import Derivation
 from stratckpt.storage.location import Location
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import some
-from stratckpt.workflows.deriving import derive, note_device_count, read_target
 from stratckpt.workflows.viewing import recorded_model
 
 

@@ -27,7 +27,7 @@ def degrees(
 
     `stratckpt infer degrees output --devices 24`
     """
-    from stratckpt import api
+    from stratckpt.api import degrees as api
     from stratckpt.report.console import print_json
     from stratckpt.report.degrees import print_candidates
 

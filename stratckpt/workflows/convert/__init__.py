@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stratckpt.errors import StratckptError
+from stratckpt.launching.sources import read_outline
 from stratckpt.options import Reading
-from stratckpt.results import Written
+from stratckpt.results.written import Written
 from stratckpt.storage.location import STANDARD_STREAM, Location, locate
 from stratckpt.strategy.encoding import Encoding
 from stratckpt.weights.files import weight_format_for
 from stratckpt.weights.index import WeightFormat
 from stratckpt.weights.kinds import FileKind, kind_of_file
 from stratckpt.workflows.convert import strategies, weights
-from stratckpt.workflows.sources import read_outline
 from stratckpt.writing.provenance import unfinished_problem
 from stratckpt.writing.safety import require_disjoint
 from stratckpt.writing.sequence import Execution

@@ -12,18 +12,18 @@ from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import Severity
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
-from stratckpt.results import Written
+from stratckpt.results.written import Written
 from stratckpt.storage.documents import read_document
 from stratckpt.storage.location import Location
 from stratckpt.strategy.encoding import Encoding, encode, encoding_for
 from stratckpt.strategy.files import GroupFile, StrategyFile
 from stratckpt.strategy.loading import StrategyReader, strategy_paths
 from stratckpt.text import counted
+from stratckpt.validation.discovery import by_job
+from stratckpt.validation.rules.groups import GROUPS, Groups
+from stratckpt.validation.strategies import strategy_findings
 from stratckpt.weights.kinds import HEAD_BYTES, FileKind, kind_of
 from stratckpt.workflows.convert.naming import renamed
-from stratckpt.workflows.validate.discovery import by_job
-from stratckpt.workflows.validate.rules.groups import GROUPS, Groups
-from stratckpt.workflows.validate.strategies import strategy_findings
 from stratckpt.writing.folder import OutputFolder
 from stratckpt.writing.safety import save_document
 from stratckpt.writing.sequence import Execution, write

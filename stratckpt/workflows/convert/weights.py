@@ -11,7 +11,7 @@ from stratckpt.forms.opening import no_tensors, with_suffix
 from stratckpt.forms.side_files import read_small
 from stratckpt.options import JOB_FILE, Reading
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, note_strings
-from stratckpt.results import Written
+from stratckpt.results.written import Written
 from stratckpt.storage.listing import files_under
 from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.loading import STRATEGY_FOLDER

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from stratckpt.core import names
 from stratckpt.core.patterns import fold
-from stratckpt.results import Change
+from stratckpt.results.changes import Change
 from stratckpt.strategy.files import Operator
 
 _COMING_AND_GOING = ("added", "removed")

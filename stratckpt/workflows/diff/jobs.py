@@ -10,14 +10,15 @@ from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
 from stratckpt.jobs import keys
 from stratckpt.jobs.constraints import obstacles
-from stratckpt.jobs.evidence import Evidence
 from stratckpt.jobs.job import Job, is_job
+from stratckpt.launching.deriving import Described, deriver_for
 from stratckpt.models import NAMING_OPTIONS, Model
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Reading
-from stratckpt.results import Change, FormName, StrategyDiff, Verdict
+from stratckpt.origin.evidence import Evidence
+from stratckpt.results import FormName, Verdict
+from stratckpt.results.changes import Change, StrategyDiff
 from stratckpt.text import some
-from stratckpt.workflows.deriving import Described, deriver_for
 from stratckpt.workflows.diff import Side
 from stratckpt.workflows.diff.strategies import compare_strategies
 

@@ -8,7 +8,7 @@ from stratckpt.core import names
 from stratckpt.core.cuts import OperatorCuts
 from stratckpt.core.layout import Layout
 from stratckpt.models import Model
-from stratckpt.results import Change, StrategyDiff
+from stratckpt.results.changes import Change, StrategyDiff
 from stratckpt.strategy.files import Operator
 from stratckpt.strategy.model import Strategy
 from stratckpt.strategy.spec import LayoutSpec, aligned

@@ -22,7 +22,7 @@ from stratckpt.models import Model
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Edits, Reading
 from stratckpt.progress import Progress
-from stratckpt.results import TensorDiff, ValueDiff
+from stratckpt.results.values import TensorDiff, ValueDiff
 from stratckpt.text import dims
 from stratckpt.views.edits import parameter_names
 from stratckpt.views.fusion import Fusion, model_layout

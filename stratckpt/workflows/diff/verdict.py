@@ -6,7 +6,8 @@ from stratckpt.checkpoint.outline import Outline
 from stratckpt.core import names
 from stratckpt.core.mesh import LayoutError
 from stratckpt.core.patterns import fold
-from stratckpt.results import Change, Verdict
+from stratckpt.results import Verdict
+from stratckpt.results.changes import Change
 from stratckpt.strategy.spec import aligned, saved_layout
 from stratckpt.text import counted, some
 

@@ -1,0 +1,40 @@
+"""The functions that look at a run's saves."""
+
+from typing import TYPE_CHECKING
+
+from stratckpt.checkpoint.workers import Workers
+from stratckpt.options import Reading, StrPath
+from stratckpt.progress import Progress
+from stratckpt.results.saves import SavedStep, Statistics
+from stratckpt.storage.location import locate
+from stratckpt.workflows import command
+
+if TYPE_CHECKING:
+    pass
+
+
+from stratckpt.api import DEFAULTS, SILENT
+
+
+@command
+def list_steps(run: StrPath, *, reading: Reading = DEFAULTS) -> list[SavedStep]:
+    """What `show --steps` prints: every save, the latest first, and whether it is whole."""
+    from stratckpt.forms.history import list_saves
+
+    return list_saves(locate(run), reading)
+
+
+@command
+def statistics(
+    run: StrPath,
+    *,
+    param: str | None = None,
+    reading: Reading = DEFAULTS,
+    jobs: int | None = None,
+    memory: int | None = None,
+    progress: Progress = SILENT,
+) -> Statistics:
+    """What `show --stats` prints: each tensor's range, norm, and NaN and infinity counts."""
+    from stratckpt.workflows.statistics import statistics
+
+    return statistics(locate(run), param, reading, Workers(memory, jobs), progress)

@@ -1,0 +1,1 @@
+"""What saved a checkpoint, and the evidence for it."""

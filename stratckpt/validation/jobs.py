@@ -1,0 +1,42 @@
+"""Checking a job's YAML, by itself and against what it is said to have saved."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from stratckpt.checkpoint.outline import Outline
+from stratckpt.findings import Fault, Finding, Problem, ProblemError
+from stratckpt.jobs.job import Job
+from stratckpt.storage.location import Location
+from stratckpt.validation.registry import finding_for
+from stratckpt.validation.rules.jobs import LAUNCH, READING, Launch, Unread
+
+
+def job_findings(path: Location, devices: int | None) -> Iterator[Finding]:
+    try:
+        job = Job.read(path)
+    except ProblemError as error:
+        yield from READING.findings(Unread(file=error.problem))
+        return
+    try:
+        launch = Launch.of(job, devices)
+        yield from list(LAUNCH.findings(launch)) if job.trains else ()
+    except ProblemError as error:
+        yield from READING.findings(Unread(value=error.problem))
+
+
+def authorship_findings(saved: Outline, job: Job) -> Iterator[Finding]:
+    # These are slow to import, and most calls have no --config.
+    from stratckpt.launching.deriving import deriver_for
+    from stratckpt.origin.evidence import evidence_of
+
+    try:
+        evidence = evidence_of(saved, job)
+    except ProblemError as error:
+        problems = [error.problem]
+    else:
+        hint = "--config takes the job that saved it"
+        problems = [
+            Problem(f"this job is for another model: {misfit}", job.path, hint=hint)
+            for misfit in deriver_for(saved, evidence, job).inventory.misfits()
+        ]
+    return (finding_for(replace(problem, fault=Fault.OTHER_JOB)) for problem in problems)
