@@ -11,12 +11,12 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.limits import MAX_DOCUMENT_BYTES
 from stratckpt.options import Reading
 from stratckpt.planning.plan import OutputFile, Plan
+from stratckpt.record.identity import digest
+from stratckpt.record.model import FileSums, read_notes
 from stratckpt.storage.listing import files_in
 from stratckpt.storage.location import Location
 from stratckpt.weights.files import WeightIndexer
-from stratckpt.writing.identity import digest
 from stratckpt.writing.journal import Journal, Receipt
-from stratckpt.writing.record import FileSums, read_notes
 
 _COUNTERS = ("epoch_num", "step_num", "global_step", "loss_scale", "global_batch_size")
 _INDEXES = ("metadata.json", "common.json", "param_name_map.json")

@@ -14,6 +14,9 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan, Task
+from stratckpt.record.identity import digest
+from stratckpt.record.model import RECORD_FOLDER, WHOLE_RECORD, FileSums, Record, read_parts
+from stratckpt.record.occupants import Occupants
 from stratckpt.storage.listing import each, remove_tree
 from stratckpt.storage.location import Location, noted_inputs
 from stratckpt.storage.locks import Locks, locks_in
@@ -21,11 +24,10 @@ from stratckpt.text import numbered
 from stratckpt.weights.files import WeightIndexer
 from stratckpt.writing.execute import Batch, Drafted
 from stratckpt.writing.first_release import FirstRelease
-from stratckpt.writing.identity import Identity, digest
+from stratckpt.writing.identity import identity_of
 from stratckpt.writing.journal import Journal, Receipt, Undertaking
-from stratckpt.writing.occupancy import Occupancy, Occupants, has_document, require_apart
+from stratckpt.writing.occupancy import Occupancy, has_document, require_apart
 from stratckpt.writing.output import Preview
-from stratckpt.writing.record import RECORD_FOLDER, WHOLE_RECORD, FileSums, Record, read_parts
 from stratckpt.writing.safety import require_unread
 
 
@@ -306,7 +308,7 @@ class OutputFolder:
 
     @cached_property
     def _part(self) -> Record:
-        return Record(Identity.of(self._source, self._plan), self._about, [*self._plan.documents])
+        return Record(identity_of(self._source, self._plan), self._about, [*self._plan.documents])
 
     @cached_property
     def _required(self) -> list[str]:

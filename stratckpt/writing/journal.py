@@ -14,16 +14,13 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.findings import FormatError
-from stratckpt.storage.documents import check_schema, file_within
+from stratckpt.record.identity import digest
+from stratckpt.record.model import FileSums, Record, encode_notes, read_notes, read_parts
+from stratckpt.record.unfinished import MANIFEST, STATE_FOLDER
+from stratckpt.storage.documents import file_within
 from stratckpt.storage.listing import each, files_in, remove_tree
 from stratckpt.storage.location import Location
 from stratckpt.storage.store import Ticket
-from stratckpt.writing.identity import digest
-from stratckpt.writing.record import FileSums, Record, encode_notes, read_notes, read_parts
-
-STATE_FOLDER = ".stratckpt"
-_MANIFEST = "unfinished.json"
 
 Replacing = Literal["nothing", "a part", "a whole"]
 
@@ -89,7 +86,7 @@ class Journal:
         (self._claims / name).write(part.encoded())
 
     def mark_unfinished(self, names: Sequence[str]) -> None:
-        (self.folder / _MANIFEST).write(encode_notes(names))
+        (self.folder / MANIFEST).write(encode_notes(names))
         self.folder.store.sync_folder(self.folder.path)
 
     def work_folder(self, name: object) -> Location:
@@ -130,7 +127,7 @@ class Journal:
     def clear(self) -> None:
         """job.json and the claims go last: until then the same command can carry on."""
         self.discard_drafts(None, ())
-        (self.folder / _MANIFEST).remove()
+        (self.folder / MANIFEST).remove()
         for folder in self.folder.folders():
             if folder != self._claims:
                 remove_tree(folder)
@@ -145,15 +142,3 @@ class Journal:
     @cached_property
     def versions(self) -> str:
         return digest(sorted((file.path.name, *file.status[:2]) for file in self._files))
-
-
-def read_manifest(state: Location) -> list[str]:
-    path = state / _MANIFEST
-    if not path.is_file():
-        return []
-    if (names := read_notes(path)) is None and path.exists():
-        raise FormatError("the file is damaged", where=path, hint="write the output again")
-    check_schema(names or [], "unfinished", path)
-    for name in names or ():
-        file_within(state, name, path)
-    return list(names or ())

@@ -3,27 +3,19 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError, warn
 from stratckpt.planning.plan import Plan, Task
+from stratckpt.record.identity import Identity
+from stratckpt.record.model import RECORD_FOLDER, Record, conflict_among, read_parts
+from stratckpt.record.occupants import Occupants as Occupants
+from stratckpt.record.unfinished import STATE_FOLDER, read_manifest, unwritten_files
 from stratckpt.storage.listing import existing
 from stratckpt.storage.location import Location
 from stratckpt.text import some
-from stratckpt.writing.identity import Identity
-from stratckpt.writing.journal import STATE_FOLDER, Replacing, read_manifest
-from stratckpt.writing.provenance import unwritten_files
-from stratckpt.writing.record import RECORD_FOLDER, Record, conflict_among, read_parts
+from stratckpt.writing.journal import Replacing
 from stratckpt.writing.safety import require_disjoint, require_unread
-
-
-class Occupants(NamedTuple):
-    """Files in an output folder that cannot stay beside the new output, by relative name."""
-
-    same_save: Collection[str] = ()
-    """Those of one save with the new output's prefix and step, which --force may remove."""
-    others: Collection[str] = ()
 
 
 @dataclass(frozen=True)

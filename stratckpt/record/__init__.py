@@ -1,0 +1,1 @@
+"""What an output folder says about itself: its source, its checksums, and whether it is whole."""
