@@ -9,6 +9,7 @@ from stratckpt.checkpoint.counters import read_counter
 from stratckpt.checkpoint.model import Checkpoint, Step
 from stratckpt.errors import warn
 from stratckpt.findings import Problem
+from stratckpt.models import Trainer
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
 from stratckpt.planning.targeting import Assignment
@@ -40,16 +41,51 @@ class Save(NamedTuple):
 
 
 class Form(ABC):
+    """One kind of folder. Its traits are all that other packages may ask of it."""
+
     names: tuple[FormName, ...] = ()
     """What `--as` calls it."""
+    title = "whole tensors"
+    """What people call it."""
+    trainers: tuple[Trainer, ...] = ()
+    """The trainers that load it. With none it is a model folder: no optimizer state, no job."""
     is_sharded = False
     """Whether it holds ranks' shards, as opposed to whole tensors."""
+    can_drop_redundancy = False
+    """Whether it can store each shard once, whatever its replicas."""
+    needs_every_tensor = True
+    """Whether an index describes every tensor, so that whoever writes a part must see them all."""
+    holds_extras = False
+    """Whether it has a place for `Checkpoint.extras` and `Checkpoint.side_files`."""
+    is_recent = False
+    """Whether MindFormers has saved it only since 1.7, when today's row orders became default."""
+    needed_counters: tuple[str, ...] = ()
+    """The counters without which a trainer cannot resume from it."""
+
+    @property
+    def name(self) -> FormName:
+        return self.names[0]
+
+    @property
+    def is_model_folder(self) -> bool:
+        """Whether it is for other programs than MindFormers' trainers."""
+        return not self.trainers
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether `--part-size` says how its tensors are spread over files."""
+        return not self.is_sharded
+
+    @property
+    def unit(self) -> str:
+        """What one task of writing it is called."""
+        return "rank" if self.is_sharded else "part"
 
     # Reading.
 
     @abstractmethod
     def recognises(self, path: Location) -> bool:
-        """Asked in the order of `opening.FORMS`, so it need not rule out the forms before it."""
+        """Asked in the order of `registry.FORMS`, so it need not rule out the forms before it."""
 
     @abstractmethod
     def open(self, path: Location, reading: Reading) -> Checkpoint:

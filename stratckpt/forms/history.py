@@ -7,8 +7,9 @@ from stratckpt.checkpoint.counters import COUNTERS, global_step_of
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault
+from stratckpt.forms.checking import ALLOWED_TO_BE_MISSING, SURVIVABLE, inspected
 from stratckpt.forms.form import Save
-from stratckpt.forms.opening import ALLOWED_TO_BE_MISSING, SURVIVABLE, inspected, require_form
+from stratckpt.forms.registry import require_form
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
 from stratckpt.results.saves import SavedStep

@@ -22,6 +22,7 @@ from stratckpt.weights.index import WeightFile
 from stratckpt.weights.safetensors import INDEX_SUFFIX
 
 NAME_MAP = "param_name_map.json"
+UNIFIED_TITLE = "unified safetensors"
 HYPER_PARAMETERS = "hyper_param"
 _COUNTED_PART = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})", re.DOTALL)
 _UNIFIED_PART = re.compile(r"part([0-9]{1,6})")
@@ -145,7 +146,7 @@ def _weight_map(document: dict[str, Any]) -> dict[str, str]:
 
 def _kind(paths: Iterable[Location]) -> str:
     is_unified = any(path.name == NAME_MAP or path.stem == HYPER_PARAMETERS for path in paths)
-    return "unified safetensors" if is_unified else "whole tensors"
+    return UNIFIED_TITLE if is_unified else "whole tensors"
 
 
 def _stale_beside(index: Location, listed: Sequence[Location]) -> Iterator[Problem]:

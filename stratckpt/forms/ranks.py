@@ -15,6 +15,7 @@ from stratckpt.forms.shards import Shards
 from stratckpt.options import Reading
 from stratckpt.planning.plan import OutputFile, Plan, Task, contents_for
 from stratckpt.planning.targeting import Assignment
+from stratckpt.results import FormName
 from stratckpt.storage.documents import not_json, read_document
 from stratckpt.storage.listing import each, files_in
 from stratckpt.storage.location import Location, locate
@@ -34,8 +35,20 @@ _STRATEGY_FILE = re.compile(r"ckpt_strategy_rank_[0-9]+\.ckpt")
 
 
 class Ranks(Form):
+    """It reads both file formats, and writes the one that it is made with."""
+
     names = ("ckpt", "safetensors")
+    title = "rank files"
+    trainers = ("graph",)
     is_sharded = True
+    needs_every_tensor = False
+
+    def __init__(self, file_format: WeightFormat = "safetensors") -> None:
+        self._format = file_format
+
+    @property
+    def name(self) -> FormName:
+        return self._format
 
     def recognises(self, path: Location) -> bool:
         return bool(rank_folders(_weights_folder(path)))

@@ -29,6 +29,8 @@ from stratckpt.weights.kinds import kind_of_file
 
 
 class Single(Form):
+    trainers = ("graph",)
+
     def recognises(self, path: Location) -> bool:
         if not path.is_dir():
             return path.is_file() and kind_of_file(path).holds_weights

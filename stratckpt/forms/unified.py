@@ -10,7 +10,13 @@ from stratckpt.checkpoint.counters import BATCH_SIZE
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.errors import warn
 from stratckpt.forms.form import Form, Request, note_only_tensors
-from stratckpt.forms.parts import HYPER_PARAMETERS, NAME_MAP, as_unsharded, open_parts
+from stratckpt.forms.parts import (
+    HYPER_PARAMETERS,
+    NAME_MAP,
+    UNIFIED_TITLE,
+    as_unsharded,
+    open_parts,
+)
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Entry, OutputFile, Plan, Task, contents_for
 from stratckpt.storage.location import Location
@@ -23,6 +29,9 @@ _NEEDED_TO_RESUME = ("epoch_num", "step_num", "loss_scale", BATCH_SIZE)
 
 class Unified(Form):
     names = ("unified",)
+    title = UNIFIED_TITLE
+    trainers = ("graph",)
+    needed_counters = _NEEDED_TO_RESUME
 
     def recognises(self, path: Location) -> bool:
         return (path / NAME_MAP).is_file()

@@ -8,8 +8,8 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.limits import MAX_METADATA_BYTES
 from stratckpt.errors import warn
 from stratckpt.forms.checkpoint2 import files
-from stratckpt.forms.checkpoint2.common import stated_step
-from stratckpt.forms.checkpoint2.reading import choose_iteration, open_iteration
+from stratckpt.forms.checkpoint2.common import NEEDED_TO_RESUME, stated_step
+from stratckpt.forms.checkpoint2.reading import KIND, choose_iteration, open_iteration
 from stratckpt.forms.form import Form, Request, Save
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.options import Reading
@@ -24,7 +24,13 @@ _STORED_NAME = re.compile(rb'("file_name"\s*:\s*"[^"]*)\.(?:safetensors|ckpt)"')
 
 class Checkpoint2(Form):
     names = ("checkpoint2",)
+    title = KIND
+    trainers = ("graph", "pynative")
     is_sharded = True
+    can_drop_redundancy = True
+    holds_extras = True
+    is_recent = True
+    needed_counters = (*NEEDED_TO_RESUME, "loss_scale")
 
     def recognises(self, path: Location) -> bool:
         return files.is_iteration(path) or bool(files.iterations_in(path))

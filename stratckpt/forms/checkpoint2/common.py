@@ -23,7 +23,7 @@ from stratckpt.forms.checkpoint2.files import COMMON, iteration_number
 from stratckpt.storage.documents import read_json
 from stratckpt.storage.location import Location
 
-_NEEDED_TO_RESUME = ("epoch_num", "step_num", GLOBAL_STEP, BATCH_SIZE)
+NEEDED_TO_RESUME = ("epoch_num", "step_num", GLOBAL_STEP, BATCH_SIZE)
 
 
 def read_common(folder: Location) -> dict[str, Any]:
@@ -86,8 +86,8 @@ def common_for(source: Checkpoint) -> dict[str, Any]:
     if not source.tensors.keys() & COUNTERS.keys():
         if source.has_optimizer_state:
             warn("the source has optimizer state but no counters, so no job can resume from this")
-        return dict.fromkeys([*_NEEDED_TO_RESUME, "loss_scale"])
-    counters = {name: whole_number(source, name) for name in _NEEDED_TO_RESUME}
+        return dict.fromkeys([*NEEDED_TO_RESUME, "loss_scale"])
+    counters = {name: whole_number(source, name) for name in NEEDED_TO_RESUME}
     counters |= source.extras
     if absent := [name for name, value in counters.items() if value is None]:
         options = (
@@ -105,7 +105,7 @@ def common_for(source: Checkpoint) -> dict[str, Any]:
             "the source has no loss_scale, and the graph trainer cannot resume without one: "
             "writing 1.0. --counter loss_scale=N gives another"
         )
-    needed = {name: counters[name] for name in _NEEDED_TO_RESUME}
+    needed = {name: counters[name] for name in NEEDED_TO_RESUME}
     return {**needed, "loss_scale": loss_scale, **source.extras}
 
 

@@ -1,0 +1,67 @@
+"""The checks that every form's headers go through, and which of their problems stop a command."""
+
+from dataclasses import replace
+
+from stratckpt.checkpoint.checks.coverage import with_coverage
+from stratckpt.checkpoint.counters import EXTRAS, whole_number
+from stratckpt.checkpoint.model import Checkpoint, Step
+from stratckpt.errors import StratckptError, warn
+from stratckpt.findings import Fault, Problem
+from stratckpt.options import Reading
+from stratckpt.storage.location import Location
+from stratckpt.text import counted, some
+from stratckpt.writing.provenance import with_record
+
+_EXTRAS = "extras"
+_GAPS = (Fault.LOST_RANKS, Fault.MISSING_SHARDS)
+ALLOWED_TO_BE_MISSING = (Fault.MISSING_PARAMETER, Fault.MISSING_PARTS)
+SURVIVABLE = (Fault.LOST_RANKS, Fault.INCOMPLETE_STEP, Fault.DOUBTFUL_STEP)
+
+
+def inspected(checkpoint: Checkpoint, reading: Reading, *, sample: bool = True) -> Checkpoint:
+    """What a form has opened, with the checks and facts that are the same for every form."""
+    checkpoint = with_coverage(checkpoint, optimizer=reading.optimizer)
+    is_explained = any(
+        p.fault not in (*SURVIVABLE, Fault.MISSING_PARAMETER) for p in checkpoint.problems
+    )
+    if not is_explained and not any(tensor.placements for tensor in checkpoint.tensors.values()):
+        checkpoint = replace(
+            checkpoint, problems=[no_tensors(checkpoint.path), *checkpoint.problems]
+        )
+    if checkpoint.step is None:
+        epoch, step = (whole_number(checkpoint, name) for name in ("epoch_num", "step_num"))
+        checkpoint = replace(checkpoint, step=None if step is None else Step(epoch or 0, step))
+    return _with_recorded_extras(with_record(checkpoint, verify=reading.verify and sample))
+
+
+def require_usable(checkpoint: Checkpoint, reading: Reading, *, in_part: bool) -> None:
+    """Raises for all that is wrong with the headers, and warns of what can be lived with."""
+    problems = [p for p in checkpoint.problems if not in_part or p.item or p.fault not in _GAPS]
+    survivable = (*SURVIVABLE, Fault.MISSING_PARTS) if reading.allow_missing else SURVIVABLE
+    absent = [p for p in problems if p.fault is Fault.MISSING_PARAMETER]
+    for problem in problems:
+        if problem.fault in survivable:
+            warn(f"{problem.file}: {problem.text}")
+        elif problem.fault is not Fault.MISSING_PARAMETER:
+            raise problem.error()
+    if absent and not reading.allow_missing:
+        raise StratckptError(
+            f"the strategy lists {counted(len(absent), 'parameter')} that no weight file has: "
+            f"{some([problem.item for problem in absent])}",
+            where=checkpoint.path,
+            hint=absent[0].hint,
+        )
+
+
+def no_tensors(path: Location) -> Problem:
+    hint = "check that the job saved its weights, and not an empty selection of them"
+    return Problem("it holds no tensors", path, hint=hint, fault=Fault.NO_TENSORS)
+
+
+def _with_recorded_extras(checkpoint: Checkpoint) -> Checkpoint:
+    """An output's record keeps them, so they survive a form that has no place for them."""
+    if extras := dict(checkpoint.extras):
+        return replace(checkpoint, recorded={**checkpoint.recorded, _EXTRAS: extras})
+    if isinstance(kept := checkpoint.recorded.get(_EXTRAS), dict):
+        extras = {name: kept[name] for name in EXTRAS if type(kept.get(name)) is int}
+    return replace(checkpoint, extras=extras)
