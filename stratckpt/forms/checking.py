@@ -8,9 +8,9 @@ from stratckpt.checkpoint.model import Checkpoint, Step
 from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import Fault, Problem
 from stratckpt.options import Reading
+from stratckpt.record.provenance import with_record
 from stratckpt.storage.location import Location
 from stratckpt.text import counted, some
-from stratckpt.writing.provenance import with_record
 
 _EXTRAS = "extras"
 _GAPS = (Fault.LOST_RANKS, Fault.MISSING_SHARDS)

@@ -13,10 +13,10 @@ from stratckpt.models import Trainer
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
 from stratckpt.planning.targeting import Assignment
+from stratckpt.record.occupants import Occupants
 from stratckpt.results import FormName
 from stratckpt.storage.location import Location
 from stratckpt.text import some
-from stratckpt.writing.occupancy import Occupants
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from stratckpt.forms.form import Save
 from stratckpt.forms.registry import require_form
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
+from stratckpt.record.unfinished import unfinished_problem
 from stratckpt.results.saves import SavedStep
 from stratckpt.storage.location import Location
-from stratckpt.writing.provenance import unfinished_problem
 
 
 def list_saves(path: Location, reading: Reading) -> list[SavedStep]:

@@ -50,6 +50,8 @@ class Launch:
     devices: int
     is_rollback: bool = False
     """Whether the saves after `loaded` were given up on purpose."""
+    not_finite: tuple[str, ...] = ()
+    """The `SaveId.text` of each save that was found to hold a NaN or an infinity."""
     skips: tuple[Skip, ...] = ()
     """All that are in force, with those of earlier launches."""
     notes: Mapping[str, Any] = field(default_factory=dict)
@@ -61,6 +63,7 @@ class Launch:
             "loaded": self.loaded and self.loaded._asdict(),
             "devices": self.devices,
             "is_rollback": self.is_rollback,
+            "not_finite": self.not_finite,
             "skips": [skip._asdict() for skip in self.skips],
             "notes": self.notes,
         }
@@ -101,6 +104,7 @@ def read_launch(folder: Location) -> Launch | None:
         loaded=document["loaded"] and SaveId(**document["loaded"]),
         devices=document["devices"],
         is_rollback=document["is_rollback"],
+        not_finite=tuple(document["not_finite"]),
         skips=tuple(Skip(**skip) for skip in document["skips"]),
         notes=document["notes"],
     )

@@ -24,8 +24,8 @@ from stratckpt.forms.registry import (
     with_suffix,
 )
 from stratckpt.options import Reading
+from stratckpt.record.unfinished import unfinished_problem
 from stratckpt.storage.location import Location
-from stratckpt.writing.provenance import unfinished_problem
 
 __all__ = [
     "ALLOWED_TO_BE_MISSING",

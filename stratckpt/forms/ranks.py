@@ -15,6 +15,7 @@ from stratckpt.forms.shards import Shards
 from stratckpt.options import Reading
 from stratckpt.planning.plan import OutputFile, Plan, Task, contents_for
 from stratckpt.planning.targeting import Assignment
+from stratckpt.record.occupants import Occupants
 from stratckpt.results import FormName
 from stratckpt.storage.documents import not_json, read_document
 from stratckpt.storage.listing import each, files_in
@@ -25,7 +26,6 @@ from stratckpt.text import counted, numbered
 from stratckpt.weights.files import SUFFIXES
 from stratckpt.weights.index import WeightFormat
 from stratckpt.weights.safetensors import REDUNDANCY_KEY
-from stratckpt.writing.occupancy import Occupants
 
 NETWORK_FOLDER = "checkpoint_network"
 META_FILE = "meta.json"

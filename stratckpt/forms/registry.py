@@ -10,13 +10,13 @@ from stratckpt.forms.single import Single
 from stratckpt.forms.unified import Unified
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
+from stratckpt.record.occupants import Occupants
+from stratckpt.record.unfinished import unwritten_files
 from stratckpt.results import FormName
 from stratckpt.storage.listing import files_in
 from stratckpt.storage.location import STANDARD_STREAM, Location
 from stratckpt.strategy.loading import strategy_paths
 from stratckpt.weights.kinds import PYTORCH_SUFFIXES, kind_of_file
-from stratckpt.writing.occupancy import Occupants
-from stratckpt.writing.provenance import unwritten_files
 
 SINGLE = Single()
 _RANKS, _UNIFIED, _HUGGINGFACE = Ranks("safetensors"), Unified(), HuggingFace()

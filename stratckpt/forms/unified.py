@@ -19,8 +19,8 @@ from stratckpt.forms.parts import (
 )
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Entry, OutputFile, Plan, Task, contents_for
+from stratckpt.record.occupants import Occupants
 from stratckpt.storage.location import Location
-from stratckpt.writing.occupancy import Occupants
 
 PART_BYTES = 3 << 30
 _OWN_FILE = re.compile(rf"(part[0-9]+|{HYPER_PARAMETERS})\.safetensors|{NAME_MAP}")

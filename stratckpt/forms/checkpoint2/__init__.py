@@ -14,10 +14,10 @@ from stratckpt.forms.form import Form, Request, Save
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
+from stratckpt.record.occupants import Occupants
 from stratckpt.storage.documents import as_utf8, read_document
 from stratckpt.storage.location import Location
 from stratckpt.text import some
-from stratckpt.writing.occupancy import Occupants
 
 _STORED_NAME = re.compile(rb'("file_name"\s*:\s*"[^"]*)\.(?:safetensors|ckpt)"')
 
