@@ -1,6 +1,6 @@
 """Whole tensors, and the files that store their shards."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from math import prod
@@ -117,6 +117,23 @@ class Tensor:
     def recipe(self) -> object:
         """How its values are made, as plain data that is the same on every machine."""
         return self.name, self.dtype, self.shape, self.content, self.first_copy_only
+
+    @property
+    def shared_read(self) -> Hashable:
+        """A key that is equal for tensors whose bands are made from the same bytes, or None.
+
+        One thread should write their first bands in turn, then their second, and so on.
+        """
+        return None
+
+    @property
+    def laid_like(self) -> "Tensor":
+        """The stored tensor whose columns are its own, if there is one. Otherwise itself."""
+        return self
+
+    def bands(self, box: Box, nbytes: int) -> Iterator[Box]:
+        """Consecutive runs that cover `box`, each of which is read in about `nbytes`."""
+        return box.bands(nbytes // self.widest_element)
 
     def origins(self, box: Box) -> Iterator[tuple["Tensor", Box]]:
         """The boxes of stored tensors that are read for a box of this one."""

@@ -5,7 +5,7 @@ them, and `checkpoint.reader` reads any box of one.
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -131,6 +131,26 @@ class View(Tensor):
         ]
         blocks = {piece.scale.block for piece in self.pieces if piece.scale}
         return self.name, self.dtype.name, self.shape, pieces, sorted(blocks)
+
+    @property
+    def shared_read(self) -> Hashable:
+        """What the two halves of a fused weight have in common."""
+        if len(self.pieces) != 1 or not self.pieces[0].is_half or self.is_padded:
+            return None
+        [piece] = self.pieces
+        return piece.source, piece.taken.start, piece.taken.shape, piece.axes, self.dtype
+
+    @property
+    def laid_like(self) -> Tensor:
+        if len(self.pieces) != 1 or self.transposes:
+            return self
+        source = self.pieces[0].source
+        return source.laid_like if source.shape[1:] == self.shape[1:] else self
+
+    def bands(self, box: Box, nbytes: int) -> Iterator[Box]:
+        """A transposed band's rows are its source's columns, so it stays within one piece."""
+        parts = self.cut_at_pieces(box) if self.transposes else [box]
+        return (band for part in parts for band in part.bands(nbytes // self.widest_element))
 
     def origins(self, box: Box) -> Iterator[tuple[Tensor, Box]]:
         for piece in self.pieces_near(box):
