@@ -110,6 +110,8 @@ class Plan:
     """Stages that this machine cannot plan in full, as it sees only a part of the source."""
     advisory: Collection[str] = ()
     """Documents that name the output's own path, which may differ between machines."""
+    must_be_finite: bool = False
+    """Whether a job is to train on the output, so that a NaN or an infinity is refused."""
 
     @property
     def weight_names(self) -> list[str]:
