@@ -110,9 +110,9 @@ class Computed(Tensor):
             yield from one.origins(needed)
 
     def compute(
-        self, box: Box, out: "Array", nbytes: int, read: Callable[[int, Tensor, Box], "Array"]
+        self, box: Box, out: "Array", nbytes: int, read: Callable[[Tensor, Box, int], "Array"]
     ) -> None:
-        """Fill `out` with a box. `read` gives a box of the input that has this number.
+        """Fill `out` with a box. `read` gives a box of an input, which has this number.
 
         With several large inputs the box is taken in parts, so that together they need no more
         than `nbytes`, or than one of them would.
@@ -126,7 +126,7 @@ class Computed(Tensor):
         for part in box.bands(limit):
             needs = zip(self.inputs, self.operation.needs(part, self.inputs), strict=True)
             operands = [
-                Operand(one.name, one.dtype, needed, read(number, one, needed))
+                Operand(one.name, one.dtype, needed, read(one, needed, number))
                 for number, (one, needed) in enumerate(needs)
             ]
             place = out[(*part.slices_in(box), ...)]
