@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Container
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
 from stratckpt.checkpoint.arrays import Buffer, as_array, bytes_of, copy_transposed, index_of
+from stratckpt.checkpoint.computed import Computed
 from stratckpt.checkpoint.model import Tensor
 from stratckpt.checkpoint.stored import OpenFiles
 from stratckpt.checkpoint.view import Piece, Transfer, View
@@ -34,9 +36,9 @@ class Reader:
         self.other_band = Buffer()
         self._allowed = allowed
         self._rows = Buffer()
-        self._sources: dict[int, Buffer] = defaultdict(Buffer)
+        self._sources: dict[tuple[int, int], Buffer] = defaultdict(Buffer)
         self._converted: dict[int, Buffer] = defaultdict(Buffer)
-        """These two are by depth, for views of views."""
+        """By depth, for views of views, and by the number of an operation's input."""
 
     def __enter__(self) -> "Reader":
         return self
@@ -53,7 +55,7 @@ class Reader:
         result = (into or self.band).view(box.size * size)
         if tensor.content is not None:
             result[:] = tensor.content[: len(result)]  # It has one element.
-        elif isinstance(tensor, View):
+        elif isinstance(tensor, View | Computed):
             self.fill(tensor, box, as_array(result, box.shape, size), 0)
         else:
             for shard, copy in tensor.stored_pieces(box, self._allowed):
@@ -75,6 +77,9 @@ class Reader:
             for piece in tensor.pieces_near(box):
                 for transfer in piece.transfers(box):
                     self._fill_from_piece(tensor, piece, transfer, box, out, depth)
+        elif isinstance(tensor, Computed):
+            read = partial(self._source_values, depth=depth)
+            tensor.compute(box, out, 2 * self.band_bytes, read)
         elif tensor.content is not None:
             out[...] = int.from_bytes(tensor.content, "little")
         else:
@@ -119,7 +124,7 @@ class Reader:
             # Only dims of length 1 come or go, so this reshape makes no copy.
             self.fill(piece.source, source_box, out[place].reshape(taken.shape), depth)
             return
-        values = self._source_values(piece.source, source_box, depth)
+        values = self._source_values(piece.source, source_box, depth=depth)
         values = values[index_of(piece.taken, taken, source_box)]
         if is_converted:
             values = self._convert(view, piece, piece.taken.hull(taken), values, depth)
@@ -131,9 +136,9 @@ class Reader:
         else:
             out[place] = values
 
-    def _source_values(self, source: Tensor, box: Box, depth: int) -> "Array":
+    def _source_values(self, source: Tensor, box: Box, number: int = 0, *, depth: int) -> "Array":
         """The two halves of a fused weight ask for the same box in turn, and it is read once."""
-        buffer = self._sources[depth]
+        buffer = self._sources[depth, number]
         is_held = buffer.holds == (source, box)
         values = buffer.array(box, source.dtype.size)
         if not is_held:
@@ -150,7 +155,7 @@ class Reader:
             casting.cast_into(out, view.dtype, raw, source.dtype, source.name)
             return out
         scale, block = piece.scale
-        bits = self._source_values(scale, piece.scale.box_for(box), depth + 1)
+        bits = self._source_values(scale, piece.scale.box_for(box), depth=depth + 1)
         factors = numbers.as_numbers(bits, scale.dtype)
         casting.dequantize_into(
             out, view.dtype, raw, source.dtype, factors, block, box.start, source.name

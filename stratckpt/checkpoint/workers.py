@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, TypeVar
 from stratckpt.checkpoint.model import Tensor
 from stratckpt.checkpoint.reader import Reader
 from stratckpt.checkpoint.stored import OpenFiles, SmallTensors
-from stratckpt.checkpoint.view import View
 from stratckpt.core.box import Box
 from stratckpt.errors import StratckptError
 from stratckpt.storage.local_drafts import descriptor_budget
@@ -64,12 +63,11 @@ class Workers:
     def bands(self, tensor: Tensor, box: Box | None = None) -> Iterator[Box]:
         """A tensor or a box of it, as consecutive runs that each fit a thread's buffers."""
         box = box or Box.whole(tensor.shape)
-        if not (isinstance(tensor, View) and tensor.transposes):
-            return box.bands(self.band_bytes // tensor.widest_element)
+        if not tensor.transposes:
+            return tensor.bands(box, self.band_bytes)
         # A band's rows are the source's columns, so the more of a piece it has, the fewer reads.
         wide = self._budget // (2 * self.threads)
-        limit = (min(wide, _WIDE_BAND) if self.memory is None else wide) // tensor.widest_element
-        return (band for part in tensor.cut_at_pieces(box) for band in part.bands(limit))
+        return tensor.bands(box, min(wide, _WIDE_BAND) if self.memory is None else wide)
 
     def reader(
         self,

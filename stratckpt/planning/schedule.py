@@ -7,7 +7,6 @@ from math import gcd
 from typing import NamedTuple
 
 from stratckpt.checkpoint.model import Tensor
-from stratckpt.checkpoint.view import View
 from stratckpt.core.box import Box
 from stratckpt.core.layout import Layout
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Task, file_order
@@ -65,9 +64,10 @@ def moves(files: Sequence[OutputFile], bands: Bands) -> Iterator[tuple[Move, ...
     wanted = _wanted(files)
     together: dict[object, list[Entry]] = {}
     for entry in wanted if len(files) == 1 else sorted(wanted, key=file_order):
-        together.setdefault(_fused_weight_of(entry) or entry, []).append(entry)
+        together.setdefault(_shared_read(entry), []).append(entry)
     for entries in together.values():
-        yield from zip(*(_moves_of(e, wanted[e], bands) for e in entries), strict=False)
+        for turn in zip_longest(*(_moves_of(e, wanted[e], bands) for e in entries)):
+            yield tuple(filter(None, turn))
 
 
 def _wanted(files: Sequence[OutputFile]) -> dict[Entry, _Holders]:
@@ -86,15 +86,11 @@ def _wanted(files: Sequence[OutputFile]) -> dict[Entry, _Holders]:
     return {entry: holders[entry.layout, within] for entry, within in members.items()}
 
 
-def _fused_weight_of(entry: Entry) -> object:
-    """What the two halves of a fused weight have in common. None for any other entry."""
-    view, layout = entry
-    if not isinstance(view, View) or len(view.pieces) != 1 or layout.shards > 1:
-        return None
-    [piece] = view.pieces
-    if not piece.is_half or view.is_padded:
-        return None
-    return piece.source, piece.taken.start, piece.taken.shape, piece.axes, view.dtype, layout
+def _shared_read(entry: Entry) -> object:
+    """A key that is equal for entries whose bands are made from the same bytes."""
+    tensor, layout = entry
+    key = tensor.shared_read if layout.shards == 1 else None
+    return entry if key is None else (key, layout)
 
 
 def _moves_of(entry: Entry, holders: _Holders, bands: Bands) -> Iterator[Move]:
@@ -118,10 +114,7 @@ def _side_by_side(entry: Entry) -> int:
     Fewer would read rows twice, and more would copy them once more in memory.
     """
     tensor, layout = entry
-    placements = tensor.placements
-    if isinstance(tensor, View) and len(tensor.pieces) == 1 and not tensor.transposes:
-        source = tensor.pieces[0].source
-        placements = source.placements if source.shape[1:] == tensor.shape[1:] else ()
+    placements = tensor.laid_like.placements
     stored = placements[0].layout.cuts if placements else (1,) * layout.ndim
     columns = list(zip(layout.cuts, stored, strict=True))[1:]
     return next((new // gcd(new, old) for new, old in reversed(columns) if new > 1), 1)

@@ -12,14 +12,14 @@ from stratckpt.checkpoint.workers import Workers
 from stratckpt.planning.plan import OutputFile, Task
 from stratckpt.planning.schedule import Move, moves
 from stratckpt.progress import Progress
+from stratckpt.record.model import FileSums
+from stratckpt.record.samples import sample_crc, sample_windows
 from stratckpt.storage.listing import each
 from stratckpt.storage.location import Location
 from stratckpt.storage.store import Draft, Extent, Ticket, changed
 from stratckpt.weights import crc
 from stratckpt.weights.files import CODECS
 from stratckpt.weights.index import WeightFile
-from stratckpt.writing.identity import sample_crc, sample_windows
-from stratckpt.writing.record import FileSums
 
 _SCALAR_BYTES = 8
 

@@ -17,7 +17,7 @@ def patterns(size):
 
 
 @pytest.mark.parametrize(
-    "dtype", filter(numbers.is_floating, BY_CODE.values()), ids=lambda d: d.code
+    "dtype", [*filter(numbers.is_floating, BY_CODE.values())], ids=lambda d: d.code
 )
 def test_every_exponent_is_judged_as_numpy_judges_it(dtype):
     bits = patterns(dtype.size)
