@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from stratckpt.arguments import checking_arguments
 from stratckpt.errors import as_stratckpt_error
 from stratckpt.storage.location import noting_inputs
 
@@ -11,5 +12,5 @@ Result = TypeVar("Result")
 
 
 def command(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make a public function: it raises one type of error, and notes every file that it reads."""
-    return as_stratckpt_error()(noting_inputs()(function))
+    """Make a public function: it checks its arguments, notes its inputs and raises one error."""
+    return as_stratckpt_error()(noting_inputs()(checking_arguments(function)))
