@@ -37,7 +37,6 @@ class Reader:
         self._allowed = allowed
         self._rows = Buffer()
         self._sources: dict[tuple[int, int], Buffer] = defaultdict(Buffer)
-        self._converted: dict[int, Buffer] = defaultdict(Buffer)
         """By depth, for views of views, and by the number of an operation's input."""
 
     def __enter__(self) -> "Reader":
@@ -76,7 +75,7 @@ class Reader:
                 out[...] = 0
             for piece in tensor.pieces_near(box):
                 for transfer in piece.transfers(box):
-                    self._fill_from_piece(tensor, piece, transfer, box, out, depth)
+                    self._fill_from_piece(piece, transfer, box, out, depth)
         elif isinstance(tensor, Computed):
             read = partial(self._source_values, depth=depth)
             tensor.compute(box, out, 2 * self.band_bytes, read)
@@ -114,20 +113,17 @@ class Reader:
                 out[wanted.slices_in(part)] = rows[wanted.slices_in(held)]
 
     def _fill_from_piece(
-        self, view: View, piece: Piece, transfer: Transfer, box: Box, out: "Array", depth: int
+        self, piece: Piece, transfer: Transfer, box: Box, out: "Array", depth: int
     ) -> None:
         source_box, taken, placed = transfer
         place = index_of(piece.placed, placed, box)
         is_sliced = all(isinstance(entry, slice) for entry in place[:-1])
-        is_converted = piece.scale is not None or piece.source.dtype != view.dtype
-        if is_sliced and source_box.size == taken.size and not (piece.transposes or is_converted):
+        if is_sliced and source_box.size == taken.size and not piece.transposes:
             # Only dims of length 1 come or go, so this reshape makes no copy.
             self.fill(piece.source, source_box, out[place].reshape(taken.shape), depth)
             return
         values = self._source_values(piece.source, source_box, depth=depth)
         values = values[index_of(piece.taken, taken, source_box)]
-        if is_converted:
-            values = self._convert(view, piece, piece.taken.hull(taken), values, depth)
         order = [axis for axis in piece.axes if axis is not None]
         order += [axis for axis in range(values.ndim) if axis not in order]
         values = values.transpose(order).reshape(placed.shape)
@@ -145,22 +141,6 @@ class Reader:
             self.fill(source, box, values, depth + 1)
         buffer.holds = source, box
         return values
-
-    def _convert(self, view: View, piece: Piece, box: Box, raw: "Array", depth: int) -> "Array":
-        from stratckpt.weights import casting, numbers
-
-        out = self._converted[depth].array(Box.whole(raw.shape), view.dtype.size)
-        source = piece.source
-        if piece.scale is None:
-            casting.cast_into(out, view.dtype, raw, source.dtype, source.name)
-            return out
-        scale, block = piece.scale
-        bits = self._source_values(scale, piece.scale.box_for(box), depth=depth + 1)
-        factors = numbers.as_numbers(bits, scale.dtype)
-        casting.dequantize_into(
-            out, view.dtype, raw, source.dtype, factors, block, box.start, source.name
-        )
-        return out
 
 
 def _even_runs(part: Box, shard: Box) -> tuple[int, int]:

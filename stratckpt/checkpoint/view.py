@@ -45,14 +45,13 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """A region of `source` that appears in a region of the view, cast to the view's type."""
+    """A region of `source` that appears in a region of the view. Both have one type."""
 
     source: Tensor
     taken: Region
     placed: Region
     axes: tuple[int | None, ...]
     """For each dim of the view, the source's dim that it runs along. Others have length 1."""
-    scale: Scale | None = None
 
     @property
     def transposes(self) -> bool:
@@ -119,18 +118,13 @@ class View(Tensor):
 
     @cached_property
     def stored(self) -> tuple[Tensor, ...]:
-        scales = (piece.scale.factors for piece in self.pieces if piece.scale)
-        sources = (*(piece.source for piece in self.pieces), *scales)
+        sources = dict.fromkeys(piece.source for piece in self.pieces)
         return tuple(dict.fromkeys(stored for source in sources for stored in source.stored))
 
     @property
     def recipe(self) -> object:
-        pieces = [
-            (p.source.recipe, p.taken, p.placed, p.axes, p.scale and p.scale.factors.recipe)
-            for p in self.pieces
-        ]
-        blocks = {piece.scale.block for piece in self.pieces if piece.scale}
-        return self.name, self.dtype.name, self.shape, pieces, sorted(blocks)
+        pieces = [(p.source.recipe, p.taken, p.placed, p.axes, None) for p in self.pieces]
+        return self.name, self.dtype.name, self.shape, pieces, []
 
     @property
     def shared_read(self) -> Hashable:
@@ -138,7 +132,7 @@ class View(Tensor):
         if len(self.pieces) != 1 or not self.pieces[0].is_half or self.is_padded:
             return None
         [piece] = self.pieces
-        return piece.source, piece.taken.start, piece.taken.shape, piece.axes, self.dtype
+        return piece.source, piece.taken.start, piece.taken.shape, piece.axes
 
     @property
     def laid_like(self) -> Tensor:
@@ -156,8 +150,6 @@ class View(Tensor):
         for piece in self.pieces_near(box):
             for source_box, _, _ in piece.transfers(box):
                 yield from piece.source.origins(source_box)
-                if piece.scale:
-                    yield from piece.scale.factors.origins(piece.scale.box_for(source_box))
 
     def pieces_near(self, box: Box) -> list[Piece]:
         """At least those that meet `box`. An expert weight has hundreds, so they are bisected."""

@@ -1,4 +1,4 @@
-"""The ways to make a view from tensors.
+"""The ways to make a view or a computed tensor from tensors.
 
 A view of a view takes over the inner one's pieces where it can, so that a renamed, transposed
 half of a tensor is still read in one step.
@@ -9,11 +9,14 @@ from dataclasses import replace
 from itertools import accumulate
 from math import prod
 
+from stratckpt.checkpoint.computed import Computed, Operation
 from stratckpt.checkpoint.model import Tensor
 from stratckpt.checkpoint.view import Piece, Scale, View
 from stratckpt.core.box import Box, Shape
 from stratckpt.core.region import Region, Stripes
-from stratckpt.weights.dtypes import DType
+from stratckpt.weights.dtypes import BY_CODE, DType
+
+_FLOAT32 = BY_CODE["F32"]
 
 
 def renamed(tensor: Tensor, name: str) -> Tensor:
@@ -96,19 +99,117 @@ def transposed(matrix: Tensor) -> View:
 
 
 def cast(tensor: Tensor, dtype: DType) -> Tensor:
-    """Rounded to nearest, ties to even. Reading it raises where a finite value would overflow."""
+    """Rounded to nearest, ties to even. Reading it raises where a finite value would overflow.
+
+    The result of arithmetic is rounded straight to `dtype`, and not to its own type first.
+    """
+    from stratckpt.checkpoint.operations.elementwise import Cast
+
+    def converted(source: Tensor) -> Tensor:
+        if not _is_arithmetic(source):
+            return _computed(Cast(), [source], dtype)
+        return cast(source, dtype) if isinstance(source, View) else replace(source, dtype=dtype)
+
     if dtype == tensor.dtype:
         return tensor
+    # The sources are cast, so that halves still share a read and a transpose is still one step.
     pieces = _pieces(tensor)
-    if any(piece.source.dtype != tensor.dtype for piece in pieces):  # Both roundings count.
+    if not _is_arithmetic(tensor) and any(isinstance(p.source, Computed) for p in pieces):
         pieces = [_piece(tensor)]
+    sources = {piece.source: converted(piece.source) for piece in pieces}
+    pieces = [replace(piece, source=sources[piece.source]) for piece in pieces]
     return replace(_view(tensor, tensor.name, tensor.shape, pieces), dtype=dtype)
 
 
+def constant(name: str, dtype: DType, shape: Shape, value: float) -> Computed:
+    from stratckpt.checkpoint.operations.elementwise import Constant
+
+    return Computed(name, dtype, shape, operation=Constant(float(value)))
+
+
+def scaled(tensor: Tensor, factor: float) -> Computed:
+    """Every element times `factor`."""
+    from stratckpt.checkpoint.operations.elementwise import WeightedSum
+
+    return _computed(WeightedSum((float(factor),)), [_unrounded(tensor)], tensor.dtype)
+
+
+def averaged(tensors: Sequence[Tensor], coefficients: Sequence[float], dtype: DType) -> Computed:
+    """The mean of tensors of one shape. The coefficients are divided by their sum."""
+    from stratckpt.checkpoint.operations.elementwise import WeightedSum
+
+    return _computed(WeightedSum.mean(coefficients), list(map(_unrounded, tensors)), dtype)
+
+
+def plus_product(base: Tensor, left: Tensor, right: Tensor, scale: float) -> Computed:
+    """`base + scale * left @ right`, for matrices or for stacks of them."""
+    from stratckpt.checkpoint.operations.lowrank import AddProduct
+
+    assert base.shape == (*left.shape[:-1], right.shape[-1]) and left.shape[-1] == right.shape[-2]
+    return _computed(AddProduct(float(scale)), [_unrounded(base), left, right], base.dtype)
+
+
+def with_row_lengths(matrix: Tensor, lengths: Tensor) -> Computed:
+    """With each row scaled to the Euclidean length that the vector `lengths` gives for it."""
+    from stratckpt.checkpoint.operations.lowrank import ScaleRows
+
+    return _computed(ScaleRows(), [_unrounded(matrix), lengths], matrix.dtype)
+
+
+def block_counts(shape: Shape, block: Shape) -> Shape:
+    """The shape of a quantized matrix's scales. Blocks at the edges may be short."""
+    return tuple(-(-length // n) for length, n in zip(shape, block, strict=True))
+
+
 def dequantized(matrix: Tensor, scale: Scale, dtype: DType) -> View:
-    """Each value times its block's factor in float32, and then rounded to `dtype`."""
-    pieces = [replace(_piece(matrix), scale=scale)]
-    return replace(_view(matrix, matrix.name, matrix.shape, pieces), dtype=dtype)
+    """Each value times its block's scale in float32, and then rounded to `dtype`.
+
+    `matrix` is FP8, or has integer bytes that each hold two FP4 values, the low nibble first.
+    """
+    from stratckpt.checkpoint.operations.blocks import Dequantize, DequantizeFp4
+
+    scales, block = scale
+    operation = (Dequantize if matrix.dtype.code.startswith("F8") else DequantizeFp4)(block)
+    shape = matrix.shape[0], matrix.shape[1] * operation.values_per_byte
+    assert scales.shape == block_counts(shape, block)
+    values = _computed(operation, [matrix, scales], dtype, shape)
+    return _view(values, matrix.name, shape, [_piece(values)])
+
+
+def quantized(matrix: Tensor, block: Shape, scales_name: str) -> tuple[Computed, Computed]:
+    """As FP8, and the float32 scales that `dequantized` takes with it."""
+    from stratckpt.checkpoint.operations.blocks import FP8, BlockScales, Quantize
+
+    inputs = [_unrounded(matrix)]
+    scales = _computed(BlockScales(block), inputs, _FLOAT32, block_counts(matrix.shape, block))
+    return _computed(Quantize(block), inputs, FP8), replace(scales, name=scales_name)
+
+
+def _computed(
+    operation: Operation, inputs: Sequence[Tensor], dtype: DType, shape: Shape | None = None
+) -> Computed:
+    first = inputs[0]
+    return Computed(
+        first.name,
+        dtype,
+        first.shape if shape is None else shape,
+        has_layout=first.has_layout,
+        inputs=tuple(inputs),
+        operation=operation,
+    )
+
+
+def _is_arithmetic(tensor: Tensor) -> bool:
+    """Whether some of it is rounded from a more exact result."""
+    if isinstance(tensor, View):
+        return any(_is_arithmetic(piece.source) for piece in tensor.pieces)
+    return isinstance(tensor, Computed) and tensor.operation.rounds_once
+
+
+def _unrounded(tensor: Tensor) -> Tensor:
+    """For further arithmetic: a result stays in float32, so that a chain of them rounds once."""
+    is_narrow = tensor.dtype.size < _FLOAT32.size
+    return cast(tensor, _FLOAT32) if is_narrow and _is_arithmetic(tensor) else tensor
 
 
 def _segments(box: Box, lengths: Sequence[int], dim: int, groups: int) -> list[Region]:

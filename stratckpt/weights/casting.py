@@ -1,60 +1,100 @@
-"""The only code that changes a value: casts and dequantization, on arrays of bit patterns."""
+"""Widening bit patterns to numbers that can be computed with, and rounding those back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from types import EllipsisType
 
 import numpy as np
 
-from stratckpt.core.box import Shape
+from stratckpt.core.box import Box, Shape
 from stratckpt.errors import StratckptError
 from stratckpt.weights.dtypes import DType
 from stratckpt.weights.numbers import Array, as_numbers, number_type
 
-_CHUNK_ELEMENTS = 1 << 17  # Widened to float32, a chunk stays in the processor's cache.
+CHUNK_ELEMENTS = 1 << 17
+"""As float32, a chunk and its scratch stay in the processor's cache."""
 
 
-def cast_into(out: Array, to: DType, raw: Array, dtype: DType, name: str) -> None:
-    """Round to nearest, ties to even. Raises if a finite value would become infinite."""
-    if not raw.ndim:
-        out, raw = out[None], raw[None]
-    step = max(1, _CHUNK_ELEMENTS * len(raw) // raw.size)
-    for at in range(0, len(raw), step):
-        _round_into(out[at : at + step], to, as_numbers(raw[at : at + step], dtype), name)
+def chunks_of(shape: Shape) -> Iterator[tuple[slice | EllipsisType, ...]]:
+    """Indexes that cut an array into chunks."""
+    whole = Box.whole(shape)
+    return ((*band.slices_in(whole), ...) for band in whole.bands(CHUNK_ELEMENTS))
 
 
-def dequantize_into(
-    out: Array,
-    to: DType,
-    raw: Array,
-    dtype: DType,
-    factors: Array,
-    block: Shape,
-    start: tuple[int, ...],
-    name: str,
-) -> None:
-    """`raw` is the part of a matrix from `start` on, and `factors` those of the blocks it meets."""
-    values = as_numbers(np.arange(256, dtype=np.uint8), dtype).astype(np.float32)
-    skipped_rows, skipped_columns = (at % n for at, n in zip(start, block, strict=True))
-    for number, row in enumerate(factors.astype(np.float32)):
-        first = number * block[0] - skipped_rows
-        rows = slice(max(first, 0), first + block[0])
-        by_column = row[(skipped_columns + np.arange(raw.shape[1])) // block[1]]
-        with np.errstate(all="ignore"):
-            _round_into(out[rows], to, values.take(raw[rows]) * by_column, name)
+def precision_for(dtype: DType) -> type[np.floating]:
+    """The type to compute a result of `dtype` in: one with at least twice its digits."""
+    return np.float64 if dtype.size >= 4 else np.float32
 
 
-def _round_into(out: Array, to: DType, values: Array, name: str) -> None:
-    rounded = out.view(number_type(to))
-    with np.errstate(all="ignore"):
-        if values.dtype != np.float64:
-            values = values.astype(np.float32, copy=False)  # Exact.
-        rounded[...] = _to_odd(values) if values.itemsize > 4 > to.size else values
-        # Only values near the limit can overflow, and nearly all chunks have none.
+class Scratch:
+    """Memory that is used again for each chunk, since fresh pages cost more than the arithmetic."""
+
+    def __init__(self, number: type[np.generic]) -> None:
+        self._flat = np.empty(0, number)
+
+    def shaped(self, shape: Shape) -> Array:
+        if prod(shape) > self._flat.size:
+            self._flat = np.empty(prod(shape), self._flat.dtype)
+        return self._flat[: prod(shape)].reshape(shape)
+
+    def widened(self, bits: Array, dtype: DType) -> Array:
+        """A copy of the values of an array of bit patterns, in this scratch's type."""
+        values = self.shaped(bits.shape)
+        if dtype.code == "BF16" and values.dtype == np.float32:  # Quicker than ml_dtypes.
+            words = values.view(np.uint32)
+            words[...] = bits
+            words <<= 16
+        else:
+            values[...] = as_numbers(bits, dtype)
+        return values
+
+
+class Rounding:
+    """Rounds chunks of a tensor to nearest, ties to even."""
+
+    def __init__(self, name: str, dtype: DType) -> None:
+        self._name, self._dtype = name, dtype
+        self._words = Scratch(np.uint32)
+
+    def into(self, out: Array, values: Array) -> None:
+        """`values` are float32 or float64. Raises if a finite one would become infinite."""
+        to = self._dtype
         limit = 65504.0 if to.code == "F16" else 3e38
-        if not -limit <= values.min() <= values.max() <= limit:
-            lost = values[np.isinf(rounded) & np.isfinite(values)]
-            if lost.size:
+        is_in_range = -limit <= values.min() <= values.max() <= limit  # So none is a NaN either.
+        with np.errstate(all="ignore"):
+            narrow = _to_odd(values) if values.itemsize > 4 > to.size else values
+            if is_in_range and to.code == "BF16":
+                out[...] = self._upper_halves(narrow.view(np.uint32))
+                return
+            rounded = out.view(number_type(to))
+            rounded[...] = narrow
+            if not is_in_range and (lost := values[np.isinf(rounded) & np.isfinite(values)]).size:
                 raise StratckptError(
-                    f"{name}: its value {lost[0]:g} would become infinite in {to.name.lower()}",
+                    f"{self._name}: its value {lost[0]:g} would become infinite in "
+                    f"{to.name.lower()}",
                     hint="pick a --dtype with a wider range",
                 )
+
+    def _upper_halves(self, words: Array) -> Array:
+        """bfloat16 is the upper half of a float32. This is twice as quick as ml_dtypes."""
+        halves = self._words.shaped(words.shape)
+        np.right_shift(words, 16, out=halves)
+        halves &= 1
+        halves += 0x7FFF
+        halves += words
+        halves >>= 16
+        return halves
+
+
+@contextmanager
+def arithmetic(name: str) -> Iterator[None]:
+    """Lets NaNs and infinities through, but raises where finite values give an infinite one."""
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            yield
+    except FloatingPointError:
+        raise StratckptError(f"{name}: its values are too large to compute with") from None
 
 
 def _to_odd(values: Array) -> Array:

@@ -125,9 +125,8 @@ def test_dequantizing_takes_each_elements_own_block(data):
 
 
 def cast(values, code):
-    source = BY_CODE[{"float32": "F32", "float64": "F64"}[values.dtype.name]]
     out = np.empty(values.shape, f"<u{BY_CODE[code].size}")
-    casting.cast_into(out, BY_CODE[code], values.view(f"<u{source.size}"), source, "w")
+    casting.Rounding("w", BY_CODE[code]).into(out, values)
     return out.tolist()
 
 
