@@ -1,7 +1,7 @@
 """MindSpore's checkpoint functions, under their own names and arguments.
 
 A script that uses them changes one import. Where MindSpore would return wrong weights these raise
-`StratckptError`, and for a weight that looks fused they warn.
+`StratckptError`. `fused` and `fused_fixed` are those of `Reading`, for weights whose rows may move.
 """
 
 import re
@@ -10,13 +10,15 @@ from dataclasses import replace
 
 from stratckpt.api import writing as api
 from stratckpt.checkpoint.assembly import assemble
-from stratckpt.checkpoint.model import Checkpoint, Tensor
+from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.names import is_accumulator
 from stratckpt.errors import StratckptError
+from stratckpt.forms.checking import inspected, require_usable
 from stratckpt.forms.form import Request
-from stratckpt.forms.opening import form_named, inspected, open_run, require_usable
+from stratckpt.forms.opening import open_run
 from stratckpt.forms.ranks import Ranks, rank_files
+from stratckpt.forms.registry import form_named
 from stratckpt.forms.saves import FileGroup, grouped
 from stratckpt.forms.unified import is_hyper_parameter
 from stratckpt.options import Reading, StrPath
@@ -28,11 +30,12 @@ from stratckpt.strategy.files import GroupFile
 from stratckpt.strategy.loading import StrategyReader, load_strategy
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import counted
-from stratckpt.views.building import renamed
-from stratckpt.views.fusion import Fusion
+from stratckpt.views.edits import with_names
+from stratckpt.views.viewed import Viewed
 from stratckpt.weights.files import WeightIndexer, weight_format_for
 from stratckpt.workflows import command
 from stratckpt.workflows.reshard import Writing, write_folder
+from stratckpt.workflows.viewing import arranged, as_saved
 from stratckpt.writing.output import LooseFiles
 from stratckpt.writing.sequence import Execution, write
 
@@ -55,13 +58,17 @@ def transform_checkpoints(
     dst_strategy_file: StrPath | None = None,
     process_num: int = 1,
     output_format: str = "ckpt",
+    *,
+    fused: Sequence[str] = (),
+    fused_fixed: Sequence[str] = (),
 ) -> None:
     """Write `rank_N/{ckpt_prefix}N.{output_format}` for every target rank. None means unsplit."""
     source = open_run(locate(src_checkpoints_dir), _reading(src_strategy_file))
     target = _strategy(dst_strategy_file)
     folder, ranks = locate(dst_checkpoints_dir), range(target.devices)
     paths = {n: folder / f"rank_{n}" / f"{ckpt_prefix}{n}.{output_format}" for n in ranks}
-    _write_ranks(source, target, paths, process_num if process_num > 1 else None)
+    reading = Reading(fused=fused, fused_fixed=fused_fixed)
+    _write_ranks(source, reading, target, paths, process_num if process_num > 1 else None)
 
 
 @command
@@ -71,6 +78,9 @@ def transform_checkpoint_by_rank(
     save_checkpoint_file_name: StrPath,
     src_strategy_file: StrPath | None = None,
     dst_strategy_file: StrPath | None = None,
+    *,
+    fused: Sequence[str] = (),
+    fused_fixed: Sequence[str] = (),
 ) -> None:
     """Write one target rank's file, from those of the ranks in `rank_list_for_transform`."""
     if not checkpoint_files_map:
@@ -82,7 +92,8 @@ def transform_checkpoint_by_rank(
     require_usable(source, Reading(), in_part=True)
     target = _strategy(dst_strategy_file)
     target.stage_of(rank_id)
-    _write_ranks(source, target, {rank_id: locate(save_checkpoint_file_name)}, None)
+    reading = Reading(fused=fused, fused_fixed=fused_fixed)
+    _write_ranks(source, reading, target, {rank_id: locate(save_checkpoint_file_name)}, None)
 
 
 @command
@@ -108,14 +119,17 @@ def unified_safetensors(
     max_process_num: int = 64,
     choice_func: Callable[[str], bool | str] | None = None,
     split_dst_file: tuple[int, ...] = (),
+    *,
+    fused: Sequence[str] = (),
+    fused_fixed: Sequence[str] = (),
 ) -> None:
     """Write the unified folder. Removed redundancy is recognised whatever the flag says."""
-    reading = _reading(src_strategy_file)
+    reading = replace(_reading(src_strategy_file), fused=fused, fused_fixed=fused_fixed)
     source = _open_suffix(locate(src_dir), reading, file_suffix)
-    viewed = _chosen(source.from_first_copies(all_tensors=False), choice_func)
-    fusion = Fusion(viewed, Reading())
-    request = Request(viewed, Targeting(viewed, reading, fusion).unsharded(), "unified")
-    fusion.require_fused_order(only_warn=True)
+    viewed = _chosen(as_saved(source, reading, None), choice_func)
+    whole = Targeting(viewed.checkpoint, reading).unsharded()
+    viewed, assignment = arranged(viewed, whole, reading)
+    request = Request(viewed.checkpoint, assignment, "unified")
     plan = form_named("unified").plan(request)
 
     def write_parts(parts: Sequence[int] | None) -> None:
@@ -180,30 +194,34 @@ def _strategy(path: StrPath | None) -> Strategy:
 
 
 def _write_ranks(
-    source: Checkpoint, target: Strategy, paths: Mapping[int, Location], jobs: int | None
+    source: Checkpoint,
+    reading: Reading,
+    target: Strategy,
+    paths: Mapping[int, Location],
+    jobs: int | None,
 ) -> None:
     file_format = weight_format_for(next(iter(paths.values())), None, "ckpt")
-    viewed = source.from_first_copies(all_tensors=False)
-    fusion = Fusion(viewed, Reading())
-    assignment = Targeting(viewed, Reading(), fusion).assign(target)
-    fusion.require_fused_order(only_warn=True)
+    viewed = as_saved(source, reading, None)
+    placed = Targeting(viewed.checkpoint, reading).assign(target)
+    viewed, assignment = arranged(viewed, placed, reading)
     assignment.require_in_view(source, {target.stage_of(rank) for rank in paths})
     note_strings(source.strings, file_format)
     tasks = [
         Task(rank, (file._replace(name=str(paths[rank])),), stage=stage)
-        for stage, rank, file in rank_files(viewed, assignment, file_format)
+        for stage, rank, file in rank_files(viewed.checkpoint, assignment, file_format)
         if rank in paths
     ]
     plan, execution = Plan(tasks), Execution(Workers(jobs=jobs))
     write(source, plan, tasks, LooseFiles(plan, force=True), Reading(), execution)
 
 
-def _chosen(source: Checkpoint, choose: Callable[[str], bool | str] | None) -> Checkpoint:
+def _chosen(viewed: Viewed, choose: Callable[[str], bool | str] | None) -> Viewed:
     """With only the tensors that `choose` keeps, under the names that it gives them.
 
     As in MindSpore, it is not asked about counters or other tensors that go to hyper_param.
     """
-    tensors: dict[str, Tensor] = {}
+    source, new = viewed.checkpoint, dict[str, str]()
+    taken: set[str] = set()
     for name, tensor in source.tensors.items():
         is_asked = not is_hyper_parameter(tensor, source) and not is_accumulator(name)
         choice: object = choose(name) if choose and is_asked else True
@@ -212,8 +230,8 @@ def _chosen(source: Checkpoint, choose: Callable[[str], bool | str] | None) -> C
                 f"choice_func gave {choice!r} for {name}; expected a bool or a name"
             )
         if choice:
-            name = choice if isinstance(choice, str) else name
-            if name in tensors:
-                raise StratckptError(f"two tensors would be named {name}")
-            tensors[name] = renamed(tensor, name)
-    return replace(source, tensors=tensors)
+            new[name] = choice if isinstance(choice, str) else name
+            if new[name] in taken:
+                raise StratckptError(f"two tensors would be named {new[name]}")
+            taken.add(new[name])
+    return viewed.showing(with_names(source, new), rows=viewed.origin.rows.renamed(new))

@@ -40,6 +40,18 @@ class Fault(Enum):
     PARTIAL_OPTIMIZER_STATE = auto()
     STALE_META = auto()
     OTHER_JOB = auto()
+    MISSING_WEIGHTS = auto()
+    DROPPED_TENSORS = auto()
+    OTHER_MODEL = auto()
+    OTHER_OPTIMIZER = auto()
+    OTHER_ADAPTERS = auto()
+    OTHER_TRAINING = auto()
+    LOST_DATA_POSITION = auto()
+    OTHER_SHAPES = auto()
+    OTHER_ROW_ORDER = auto()
+    OTHER_LAYOUTS = auto()
+    NOT_LOADED = auto()
+    NOTHING_LEFT = auto()
 
 
 @dataclass(frozen=True, slots=True)

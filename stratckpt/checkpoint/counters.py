@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Mapping
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.checkpoint.workers import Workers
@@ -34,17 +35,19 @@ _STRUCT_FORMATS = dict(
         strict=True,
     )
 )
+_read: WeakKeyDictionary[Tensor, bytes] = WeakKeyDictionary()
+"""Many steps ask for a counter, and in a bucket each read is a request."""
 
 
 def read_counter(checkpoint: Checkpoint, name: str) -> int | float | None:
     tensor = checkpoint.tensors.get(name)
     if not tensor or tensor.nbytes != tensor.dtype.size or tensor.dtype.code not in _STRUCT_FORMATS:
         return None
-    if (data := tensor.content) is None:
+    if (data := tensor.content or _read.get(tensor)) is None:
         if not any(placement.is_complete for placement in tensor.placements):
             return None
         with Workers().reader() as reader:
-            data = bytes(reader.read_bytes(tensor, Box.whole(tensor.shape)))
+            data = _read[tensor] = bytes(reader.read_bytes(tensor, Box.whole(tensor.shape)))
     value: int | float = struct.unpack(f"<{_STRUCT_FORMATS[tensor.dtype.code]}", data)[0]
     return value
 

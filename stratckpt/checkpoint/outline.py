@@ -62,6 +62,14 @@ class Outline:
     def shapes(self) -> dict[str, Shape]:
         return {n: spec.shape for _, n, spec in self.strategy.entries() if spec.shape is not None}
 
+    def model_cuts(self, name: str) -> tuple[int, ...]:
+        """How the model cuts a parameter, whatever the optimizer or the save did."""
+        tensor = self.checkpoint.tensors.get(name) if self.checkpoint else None
+        for spec in self.strategy.parameters.get(name, {}).values():
+            if not tensor or spec.ndim == len(tensor.shape):
+                return spec.layout.mesh_cuts
+        return tensor.placements[0].layout.mesh_cuts if tensor and tensor.placements else ()
+
     def nbytes(self, name: str, shape: Shape) -> int:
         return prod(shape) * self.element_bytes.get(name, ASSUMED_ELEMENT_BYTES)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from stratckpt.checkpoint.counters import SAMPLES
+from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core.layout import Layout
 from stratckpt.findings import Problem
@@ -18,6 +19,7 @@ from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import OptimizerShards, Parallelism
 from stratckpt.models import Model
 from stratckpt.origin.layers import Layers
+from stratckpt.origin.optimizer import MASTER
 from stratckpt.strategy.model import Strategy
 from stratckpt.strategy.spec import ALL_REPLICAS
 
@@ -39,6 +41,8 @@ class Evidence:
     """Other readings that fit the layouts."""
     shown_cp: int = 1
     """What a known family's mesh shows of cp."""
+    trainer_evidence: str = ""
+    """What shows the trainer. Without any, it is taken to be the graph trainer."""
 
     @property
     def doubt(self) -> str:
@@ -63,12 +67,19 @@ def evidence_of(outline: Outline, job: Job | None = None) -> Evidence:
             message = f"this is not the job that saved {strategy.path}: {difference}"
             hint = "--config takes the job as it was, and --to the job as it is to be"
             raise Problem(message, job.path, hint=hint).error()
-        return Evidence(stated, job.model_among(known) or named, job, is_stated=True)
+        return Evidence(
+            stated,
+            job.model_among(known) or named,
+            job,
+            is_stated=True,
+            trainer_evidence=str(job.path),
+        )
     recorded = _recorded(checkpoint.recorded if checkpoint else {})
     if recorded and not outline.has_layouts:
-        return replace(shown, parallelism=_whole(shown.parallelism, recorded))
+        whole = _whole(shown.parallelism, recorded)
+        return replace(shown, parallelism=whole, trainer_evidence="its record")
     if recorded and not any(_differences(recorded, shown, outline)):
-        return Evidence(recorded, named, is_stated=True)
+        return Evidence(recorded, named, is_stated=True, trainer_evidence="its record")
     return shown
 
 
@@ -90,16 +101,25 @@ def _shown(outline: Outline, model: Model | None, layers: Layers) -> Evidence:
         folds_back=folds_back,
     )
     if strategy.names_axes:
-        return Evidence(_by_axis_names(strategy, staged), model)
-    counts_samples = checkpoint is not None and SAMPLES in checkpoint.extras
-    if not outline.has_layouts and (counts_samples or (model and model.trainer == "pynative")):
-        return Evidence(_whole(staged, Parallelism(trainer="pynative")), model)
+        return Evidence(_by_axis_names(strategy, staged), model, trainer_evidence="its meshes")
+    if not outline.has_layouts and (sign := _sign_of_pynative(checkpoint, model)):
+        whole = _whole(staged, Parallelism(trainer="pynative"))
+        return Evidence(whole, model, trainer_evidence=sign)
     staged = replace(staged, opt_shard=optimizer_shards_in(strategy))
     layouts = {n: next(iter(strategy.parameters[n].values())).layout for n in outline.parameters}
     if model and (found := _by_roles(layouts, model, staged)):
         return found
     first, *rivals = _by_cuts(layouts, staged)
     return Evidence(first, model, rivals=tuple(rivals))
+
+
+def _sign_of_pynative(checkpoint: Checkpoint | None, model: Model | None) -> str:
+    """What shows that the pynative trainer saved whole tensors, if anything does."""
+    if checkpoint and SAMPLES in checkpoint.extras:
+        return f"its {SAMPLES}"
+    if checkpoint and any(name.startswith(f"{MASTER}.") for name in checkpoint.owners):
+        return "its float32 masters"
+    return "its tensors' names" if model and model.trainer == "pynative" else ""
 
 
 def _whole(shown: Parallelism, saved: Parallelism) -> Parallelism:
@@ -159,10 +179,11 @@ def _by_cuts(layouts: Mapping[str, Layout], staged: Parallelism) -> list[Paralle
 
 def _differences(stated: Parallelism, shown: Evidence, outline: Outline) -> Iterator[str]:
     found = shown.parallelism
+    is_shown = bool(shown.trainer_evidence) or (outline.has_layouts and found.devices > 1)
+    if stated.trainer != found.trainer and is_shown:
+        yield f"it is for the {stated.trainer} trainer, not the {found.trainer} one"
     if not outline.has_layouts:
         return
-    if stated.trainer != found.trainer and found.devices > 1:
-        yield f"it is for the {stated.trainer} trainer, not the {found.trainer} one"
     if (stated.stage_devices, stated.pp) != (found.stage_devices, found.pp):
         yield f"it has {stated.setting.degrees}, and the layouts have {found.setting.degrees}"
     is_unclear = outline.checkpoint is not None and outline.checkpoint.row_cuts_are_ambiguous

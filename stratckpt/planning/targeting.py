@@ -1,7 +1,7 @@
 """Giving each tensor its layout under a target strategy. No tensor is dropped or guessed at."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from stratckpt.checkpoint.checks.coverage import require_seen
@@ -10,12 +10,13 @@ from stratckpt.core import names
 from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError, warn
+from stratckpt.findings import Problem
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Entry
+from stratckpt.risks import Risk
 from stratckpt.strategy.model import LayoutLookup, Strategy
 from stratckpt.strategy.spec import LayoutSpec, saved_layout
 from stratckpt.text import counted, some
-from stratckpt.views.fusion import Fusion
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,29 @@ class Assignment:
     unseen: Mapping[int, list[str]]
     """By stage, the tensors that it needs and that only other machines have."""
 
+    @property
+    def model_cuts(self) -> dict[str, tuple[int, ...]]:
+        """How the model cuts each tensor, whatever the optimizer does."""
+        return {t.name: layout.mesh_cuts for held in self.entries.values() for t, layout in held}
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> "Assignment":
+        """The same layouts, for other tensors of the same names and shapes."""
+        entries = {
+            stage: [Entry(tensors[tensor.name], layout) for tensor, layout in held]
+            for stage, held in self.entries.items()
+        }
+        return replace(self, entries=entries)
+
     def require_in_view(self, source: Checkpoint, stages: Iterable[int]) -> None:
         require_seen(source, [name for stage in stages for name in self.unseen[stage]])
 
 
 class Targeting:
     def __init__(
-        self, source: Checkpoint, reading: Reading, fusion: Fusion, *, keep_unlisted: bool = False
+        self, source: Checkpoint, reading: Reading, *, keep_unlisted: bool = False
     ) -> None:
         self.source = source
         self.reading = reading
-        self.fusion = fusion
         self.keep_unlisted = keep_unlisted
 
     def unsharded(self) -> Assignment:
@@ -47,8 +60,8 @@ class Targeting:
         entries = []
         for name, tensor in tensors.items():
             if not names.is_accumulator(name):
-                _note_ids(name, self._source_spec(name), None)
-                entries.append(self._entry(tensor, Layout.replicated(len(tensor.shape))))
+                self._require_same_ids(name, None)
+                entries.append(Entry(tensor, Layout.replicated(len(tensor.shape))))
         unseen = [name for name in self.source.unseen if not names.is_accumulator(name)]
         return Assignment(Strategy(self.source.path, {}), {0: entries}, {0: unseen})
 
@@ -62,7 +75,7 @@ class Targeting:
         for name, tensor in self.source.tensors.items():
             if specs := _target_specs(lookup, name):
                 for stage, spec in specs.items():
-                    entries[stage].append(self._entry(tensor, self._layout(tensor, spec, target)))
+                    entries[stage].append(Entry(tensor, self._layout(tensor, spec, target)))
             elif names.is_accumulator(name):
                 accumulators.append(name)
             else:
@@ -74,21 +87,32 @@ class Targeting:
         self._require_reason_for(unlisted, target)
         _note_accumulators(accumulators)
         for tensor in unlisted:
-            entry = self._entry(tensor, Layout.replicated(len(tensor.shape), target.stage_devices))
+            entry = Entry(tensor, Layout.replicated(len(tensor.shape), target.stage_devices))
             for stage_entries in entries.values():
                 stage_entries.append(entry)
         return Assignment(target, entries, unseen)
 
-    def _entry(self, tensor: Tensor, layout: Layout) -> Entry:
-        return Entry(self.fusion.regrouped(tensor, layout), layout)
-
     def _layout(self, tensor: Tensor, spec: LayoutSpec, target: Strategy) -> Layout:
-        _note_ids(tensor.name, self._source_spec(tensor.name), spec)
+        self._require_same_ids(tensor.name, spec)
         return saved_layout(tensor.name, _fit(tensor, spec, target))
 
     def _source_spec(self, name: str) -> LayoutSpec | None:
         specs = self.source.strategy.parameters.get(name, {}) if self.source.strategy else {}
         return next(iter(specs.values()), None)
+
+    def _require_same_ids(self, name: str, target: LayoutSpec | None) -> None:
+        """Rows move by position, which is right only if each keeps the id that looks it up."""
+        source = self._source_spec(name)
+        if _id_shifts(source) == _id_shifts(target):
+            return
+        if source and target and source.is_manual and target.is_manual:
+            raise StratckptError(
+                f"{name}: the target's indices_offset {list(target.indices_offset)} would give "
+                f"rows other ids than the source's {list(source.indices_offset)}",
+                hint="use manual splits that agree on each row's id",
+            )
+        message = "a manual split's ids are not its row numbers, so lookups would get other rows"
+        Risk.LOST_ROW_IDS.refuse(Problem(message, self.source.path, name), self.reading.accepted)
 
     def _fitted(self, target: Strategy) -> Strategy:
         def fitted(name: str, spec: LayoutSpec) -> LayoutSpec:
@@ -109,7 +133,7 @@ class Targeting:
             message = (
                 f"{counted(len(parameters), 'parameter')} that the source lacks: {some(parameters)}"
             )
-            if not self.reading.allow_missing:
+            if not self.reading.allow_missing and Risk.MISSING_WEIGHTS not in self.reading.accepted:
                 raise StratckptError(
                     f"the target lists {message}",
                     where=target.path,
@@ -117,8 +141,13 @@ class Targeting:
                 )
             warn(f"going on without {message}")
         state = [name for name in state if not names.is_accumulator(name)]
-        if state and self.reading.optimizer:
-            warn(f"the source lacks optimizer state that the target lists: {some(state)}")
+        if state and self.source.has_optimizer_state:
+            problem = Problem(
+                f"the target lists optimizer state that the source lacks: {some(state)}",
+                target.path,
+                hint="--no-optimizer starts a fresh job from the weights",
+            )
+            Risk.OTHER_OPTIMIZER.refuse(problem, self.reading.accepted)
 
     def _require_reason_for(self, unlisted: list[Tensor], target: Strategy) -> None:
         """Raise for parameters that the target omits, as its last stage may be missing."""
@@ -174,20 +203,6 @@ def _note_accumulators(left_out: list[str]) -> None:
             f"leaving out {counted(len(left_out), 'gradient accumulator')} (accu_grads.*), which "
             "the target does not have; they are scratch space"
         )
-
-
-def _note_ids(name: str, source: LayoutSpec | None, target: LayoutSpec | None) -> None:
-    """Rows move by position, which is right only if each keeps the id that looks it up."""
-    before, after = _id_shifts(source), _id_shifts(target)
-    if before == after:
-        return
-    if source and target and source.is_manual and target.is_manual:
-        raise StratckptError(
-            f"{name}: the target's indices_offset {list(target.indices_offset)} would give rows "
-            f"other ids than the source's {list(source.indices_offset)}",
-            hint="use manual splits that agree on each row's id",
-        )
-    warn(f"{name}: a manual split's ids are not its row numbers; rows are kept in order")
 
 
 def _id_shifts(spec: LayoutSpec | None) -> dict[int, int]:

@@ -8,17 +8,17 @@ from stratckpt.errors import StratckptError
 from stratckpt.models import NAMING_OPTIONS, Model
 from stratckpt.models.huggingface import HEAD, as_transformers_builds, mtp_copies
 from stratckpt.models.model import MTP_PREFIX
+from stratckpt.origin.facts import Origin
 from stratckpt.views.building import renamed
 from stratckpt.views.edits import parameter_names
-from stratckpt.views.fusion import Fusion
 from stratckpt.views.hub import refuse_unmapped, require_shapes
 from stratckpt.views.segments import default_groups, shapes_of, taken_apart
 
 
-def exported(source: Checkpoint, model: Model, fusion: Fusion) -> tuple[Checkpoint, Model]:
+def exported(source: Checkpoint, model: Model, origin: Origin) -> tuple[Checkpoint, Model]:
     """`model` is config.json's. It is returned with the head and MTP layers that the run has."""
     names = parameter_names(source)
-    if not (named := Model.from_names(names)):
+    if not (named := origin.named):
         raise StratckptError(
             "its parameters are not named as any known family's",
             where=source.path,
@@ -36,7 +36,7 @@ def exported(source: Checkpoint, model: Model, fusion: Fusion) -> tuple[Checkpoi
     for name, parameter in parameters.items():
         tensor, groups = source.tensors[name], default_groups(parameter, model)
         if parameter.weight.groups:
-            groups = fusion.groups_now(tensor, groups)
+            groups = origin.rows.groups(name, groups)
         tensors |= {one.name: one for one in taken_apart(tensor, parameter, model, groups)}
     return _with_copies(source, tensors, model), model
 

@@ -8,61 +8,68 @@ from dataclasses import replace
 
 from stratckpt.checkpoint.checks.coverage import require_seen
 from stratckpt.checkpoint.model import Checkpoint, Tensor
-from stratckpt.errors import StratckptError, warn
-from stratckpt.models import NAMING_OPTIONS, Model, Parameter, Trainer
+from stratckpt.errors import StratckptError
+from stratckpt.models import NAMING_OPTIONS, Model, Parameter
 from stratckpt.models.huggingface import segments_of
+from stratckpt.origin.facts import Origin
+from stratckpt.origin.optimizer import MASTER
+from stratckpt.origin.rows import RowOrders
 from stratckpt.text import some
 from stratckpt.views.building import renamed
-from stratckpt.views.fusion import Fusion
 from stratckpt.views.hub import require_shapes
 from stratckpt.views.segments import assembled, default_groups, restacked, taken_apart
+from stratckpt.views.viewed import Viewed
 
-_MASTER = "main_param."
+_MASTER = f"{MASTER}."
 
 
-def as_saved(source: Checkpoint, wanted: Model, trainer: Trainer) -> Model | None:
+def respelt_from(origin: Origin, wanted: Model) -> Model | None:
     """`wanted`, spelt as the source spells it. None if there is nothing to translate."""
-    named = Model.from_names(source.names)
+    named = origin.named
     if named is None or named.family.layer_prefix != wanted.family.layer_prefix:
         return None
     shown = {option: named.keys[option] for option in NAMING_OPTIONS if option in named.given}
-    model = replace(wanted.with_keys(shown), trainer=trainer)
+    model = replace(wanted.with_keys(shown), trainer=origin.trainer)
     is_same = all(model.holds(word) == wanted.holds(word) for word in ("pynative", *NAMING_OPTIONS))
     return None if is_same else model
 
 
-def translated(
-    source: Checkpoint, saved: Model, wanted: Model, fusion: Fusion, dtype: str | None
-) -> Checkpoint:
+def translated(viewed: Viewed, wanted: Model, dtype: str | None) -> Viewed:
     """Optimizer state moves with its parameter. Tensors of no known role stay as they are."""
+    source, rows = viewed.checkpoint, viewed.origin.rows
+    if not (saved := respelt_from(viewed.origin, wanted)):
+        return viewed
     require_seen(source, list(source.unseen))
     old, new = saved.require_parameters(), wanted.require_parameters()
     shapes = {name: p.shape for name, p in old.items() if name in source.tensors}
     require_shapes(source.tensors, shapes, "the job", source.path)
     result: dict[str, Tensor] = {}
     by_prefix: dict[str, dict[str, Tensor]] = {}
-    counters = []
     for name, tensor in source.tensors.items():
         owner = source.parameter_of(name)
         weight = saved.weight(owner)
         if weight and weight.is_counter and owner not in new:
-            counters.append(name)
-        elif owner in old and name.endswith(owner) and tensor.shape == old[owner].shape:
+            continue  # A router's counts are of one step, and start from zero in each.
+        if owner in old and name.endswith(owner) and tensor.shape == old[owner].shape:
             by_prefix.setdefault(name.removesuffix(owner), {})[owner] = tensor
         else:
             result[name] = tensor
-    if counters:
-        warn(f"the routers' statistics start again from zero: {some(counters, 1)}")
     _settle_masters(by_prefix, old, saved, wanted, dtype, source)
     for prefix, tensors in by_prefix.items():
-        for name, tensor in _respelt(tensors, saved, wanted, fusion).items():
+        for name, tensor in _respelt(tensors, saved, wanted, rows).items():
             result[prefix + name] = renamed(tensor, prefix + name)
     before, after = ({n: t.shape for n, t in side.items()} for side in (source.tensors, result))
-    return replace(source, tensors=result, strategy=source.strategy if before == after else None)
+    run = replace(source, tensors=result, strategy=source.strategy if before == after else None)
+    joined = RowOrders.default(result.keys() & new.keys() - source.tensors.keys(), wanted)
+    rows = rows.renamed({name: name for name in result}).updated(joined)
+    model = viewed.origin.model and viewed.origin.model.with_keys(
+        {option: wanted.holds(option) for option in NAMING_OPTIONS}
+    )
+    return viewed.showing(run, rows=rows, model=model)
 
 
 def _respelt(
-    tensors: Mapping[str, Tensor], saved: Model, wanted: Model, fusion: Fusion
+    tensors: Mapping[str, Tensor], saved: Model, wanted: Model, rows: RowOrders
 ) -> dict[str, Tensor]:
     """Two spellings of a parameter are matched by the Hugging Face tensors that they join."""
     old = saved.require_parameters()
@@ -78,7 +85,7 @@ def _respelt(
             result[same.name] = restacked(tensor, experts, len(same.shape)) if experts else tensor
         else:
             groups = default_groups(parameter, saved)
-            groups = fusion.groups_now(tensor, groups) if parameter.weight.groups else groups
+            groups = rows.groups(name, groups)
             segments |= {one.name: one for one in taken_apart(tensor, parameter, saved, groups)}
     for names, parameter in new.items():
         if segments.keys() >= set(names):

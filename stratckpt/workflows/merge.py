@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from stratckpt.checkpoint.assembly import extra_ranks
-from stratckpt.errors import StratckptError, warn
+from stratckpt.errors import StratckptError
 from stratckpt.forms.form import Request
-from stratckpt.forms.opening import SINGLE, has_weights, open_run, saved_ranks
+from stratckpt.forms.opening import open_run
+from stratckpt.forms.registry import SINGLE, has_weights, saved_ranks
 from stratckpt.jobs.job import read_job
 from stratckpt.options import Edits, Reading
 from stratckpt.planning.plan import note_strings
 from stratckpt.planning.targeting import Targeting
+from stratckpt.record.provenance import header_notes
 from stratckpt.results.written import Written
 from stratckpt.storage.location import Location, noted_inputs
 from stratckpt.strategy.encoding import encode, encoding_for
@@ -18,9 +20,8 @@ from stratckpt.strategy.loading import STRATEGY_FOLDER, load_strategy, strategy_
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import counted
 from stratckpt.weights.files import SUFFIXES, weight_format_for
-from stratckpt.workflows.viewing import Models, view
+from stratckpt.workflows.viewing import arranged, as_saved, view
 from stratckpt.writing.output import LooseFiles
-from stratckpt.writing.provenance import header_notes
 from stratckpt.writing.safety import save_document
 from stratckpt.writing.sequence import Execution, write
 
@@ -32,7 +33,7 @@ def merge_strategies(
     strategy = load_strategy(*sources, replacing=output if force else None).require_whole()
     for source in filter(Location.is_dir, sources):
         _require_every_rank(strategy, source)
-    _note_unanswered_send(strategy)
+    _require_last_stage(strategy)
     # A merged file among the per-rank ones is the usual output, and may be written again.
     is_used = output.resolve() in {
         path.resolve() for path in (*sources, *(f.path for f in strategy.files))
@@ -69,12 +70,13 @@ def merge_weights(
 ) -> Written:
     source = open_run(run, reading)
     file_format = weight_format_for(output, asked, source.format)
-    viewed = view(source, reading, edits, Models.of(source, read_job(reading.config)))
-    assignment = Targeting(viewed.checkpoint, reading, viewed.fusion).unsharded()
-    viewed.fusion.require_fused_order()
+    viewed = view(as_saved(source, reading, read_job(reading.config)), reading, edits)
+    viewed, assignment = arranged(
+        viewed, Targeting(viewed.checkpoint, reading).unsharded(), reading
+    )
     note_strings(source.strings, file_format)
-    # A lone file has no record, and an import's row order is worth remembering.
-    notes = header_notes(viewed.known()) if viewed.is_translated else None
+    known = viewed.origin.as_json()  # A lone file has no record to keep it.
+    notes = header_notes(known) if known else None
     plan = SINGLE.plan(Request(viewed.checkpoint, assignment, file_format), str(output), notes)
     write(source, plan, plan.tasks, LooseFiles(plan, force=force), reading, execution)
     tensors = counted(len(assignment.entries[0]), "tensor")
@@ -102,8 +104,13 @@ def _require_every_rank(strategy: Strategy, folder: Location) -> None:
         raise extra_ranks(beside, strategy, ranks).error()
 
 
-def _note_unanswered_send(strategy: Strategy) -> None:
+def _require_last_stage(strategy: Strategy) -> None:
+    """Refuse stages whose pipeline goes on to one that no file describes."""
     send, receive = PIPELINE_LINKS
     primitives = {operator.primitive for operator in strategy.operators()}
     if send in primitives and receive not in primitives:
-        warn(f"{strategy.path}: a stage sends and none receives, so a later stage may be missing")
+        raise StratckptError(
+            "a stage sends and none receives, so a later stage is missing",
+            where=strategy.path,
+            hint="give every stage's files; `stratckpt convert` rewrites one stage's alone",
+        )

@@ -19,8 +19,11 @@ from stratckpt.results.degrees import Setting
 from stratckpt.results.written import RankPlan, Resharded
 from stratckpt.storage.location import Location
 from stratckpt.text import numbered, some
+from stratckpt.views.training import resumed_by, with_statistics
+from stratckpt.views.viewed import Viewed
+from stratckpt.workflows.huggingface import exported
 from stratckpt.workflows.target import Target
-from stratckpt.workflows.viewing import Models, Viewed, view, view_as_huggingface
+from stratckpt.workflows.viewing import arranged, as_saved, chosen, view
 from stratckpt.writing.folder import OutputFolder
 from stratckpt.writing.sequence import Execution, Outcome, write
 
@@ -70,19 +73,20 @@ def reshard(
     viewed = _view(source, target, reading, writing, output)
     placed = target.place(viewed.checkpoint)
     strategy = placed.strategy
-    tensors = target.fitted(with_counters(viewed.fitted_to(strategy), writing.counters), placed)
-    targeting = Targeting(tensors, reading, viewed.fusion, keep_unlisted=writing.keep_unlisted)
+    viewed = viewed.showing(with_counters(viewed.checkpoint, writing.counters))
+    viewed = with_statistics(viewed, strategy)
+    viewed = resumed_by(viewed, placed.parallelism.trainer, None, target.job)
+    viewed = viewed.showing(target.fitted(viewed.checkpoint, placed))
+    targeting = Targeting(viewed.checkpoint, reading, keep_unlisted=writing.keep_unlisted)
     assignment = targeting.assign(strategy) if form.is_sharded else targeting.unsharded()
-    viewed.fusion.require_fused_order()
-    if not form.is_sharded and (placed.parallelism.mp > 1 or not target.job):
-        viewed.fusion.require_any_cut_to_fit(only_warn=not target.job)
-
-    tensors = replace(tensors, recorded={**tensors.recorded, **viewed.known()})
+    viewed, assignment = arranged(viewed, assignment, reading, target.job)
+    tensors = viewed.checkpoint
+    tensors = replace(tensors, recorded={**tensors.recorded, **viewed.origin.as_json()})
     request = Request(
         tensors, assignment, target.form, writing.remove_redundancy, writing.part_size
     )
     plan = form.plan(request)
-    advice = target.advice(tensors, placed, output, is_edited=bool(writing.edits))
+    advice = target.advice(tensors, viewed.origin, placed, output, is_edited=bool(writing.edits))
     opening = {**plan.opening, **viewed.documents, **advice.documents}
     plan = replace(plan, opening=opening, advisory=[*advice.documents])
     setting = placed.parallelism.setting if form.is_sharded else _WHOLE
@@ -100,12 +104,12 @@ def reshard(
 def _view(
     source: Checkpoint, target: Target, reading: Reading, writing: Writing, output: Location | None
 ) -> Viewed:
-    models = replace(Models.of(source, target.saved_job), wanted=target.wanted_model)
+    viewed = as_saved(source, reading, target.saved_job)
     if target.form != "huggingface":
-        return view(source, reading, writing.edits, models)
+        return view(viewed, reading, writing.edits, target.job)
     if output and writing.model and output.resolve() == writing.model.resolve():
         raise StratckptError("the output is the --model folder", where=output, hint="pick another")
-    return view_as_huggingface(source, reading, writing.edits, models, writing.model)
+    return exported(chosen(viewed, writing.edits), reading, writing.edits, writing.model)
 
 
 def write_folder(

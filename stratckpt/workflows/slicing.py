@@ -22,7 +22,7 @@ from stratckpt.progress import Progress
 from stratckpt.storage.location import Location
 from stratckpt.weights import numbers
 from stratckpt.weights.numbers import Array
-from stratckpt.workflows.viewing import Models, view
+from stratckpt.workflows.viewing import as_saved, view
 
 _WIDEST_GAP_BYTES = 256
 
@@ -167,5 +167,5 @@ class Run(Mapping[str, RunTensor]):
 
 def open_for_slicing(path: Location, reading: Reading) -> Run:
     source = open_run(path, reading)
-    viewed = view(source, reading, Edits(), Models.of(source, read_job(reading.config)))
+    viewed = view(as_saved(source, reading, read_job(reading.config)), reading, Edits())
     return Run(source, viewed.checkpoint, reading)

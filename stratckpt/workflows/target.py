@@ -18,15 +18,14 @@ from stratckpt.launching.settings import Handover
 from stratckpt.models import Model
 from stratckpt.models.huggingface import OPTIONS, has_huggingface_names
 from stratckpt.options import JOB_FILE, Degrees, Reading, StrPath
-from stratckpt.origin import position
 from stratckpt.origin.evidence import RECORD_TOPIC, STACKED_EXPERTS, Evidence, evidence_of
+from stratckpt.origin.facts import Origin
 from stratckpt.results import FormName
 from stratckpt.results.degrees import Derivation
 from stratckpt.storage.location import Location
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import some
-from stratckpt.workflows.viewing import recorded_model
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,6 @@ class Target:
         lacks_batch = has_counters and BATCH_SIZE not in run.tensors
         if lacks_batch and self.form == "checkpoint2" and (size := self._stated_batch_size):
             run = with_counters(run, {BATCH_SIZE: size})
-        run = position.counted_for(run, self._saved.trainer, new.trainer, self.job)
         if placed.strategy.names_axes and (model := Model.from_names(run.names)):
             unlisted = run.tensors.keys() - placed.strategy.parameters.keys()
             buffers = [name for name in unlisted if (w := model.weight(name)) and not w.is_trained]
@@ -143,7 +141,13 @@ class Target:
         return replace(run, recorded=recorded)
 
     def advice(
-        self, run: Checkpoint, placed: Placed, output: Location | None, *, is_edited: bool
+        self,
+        run: Checkpoint,
+        origin: Origin,
+        placed: Placed,
+        output: Location | None,
+        *,
+        is_edited: bool,
     ) -> Advice:
         new, form = placed.parallelism, self.form
         if form == "huggingface":
@@ -167,10 +171,10 @@ class Target:
             old=self._saved,
             new=new,
             form=form,
-            resumes=position.can_resume(run),
+            resumes=origin.resumes,
             has_experts=any(map(STACKED_EXPERTS.search, run.names)),
             batch_size=batch_size,
-            samples=position.samples_seen(run, new.trainer, batch_size),
+            samples=origin.position.samples,
         )
         folder = form_named(form).load_path(output or Location())
         if folder.store.is_remote:
@@ -181,7 +185,7 @@ class Target:
         model = Model.from_names(run.names)
         lines = handover.key_lines(
             str(folder),
-            _unusual_options(run),
+            _unusual_options(origin.model),
             with_degrees=self._is_sharded or self.to is not None,
             is_mcore=model is not None and not model.family.is_legacy,
         )
@@ -220,9 +224,9 @@ class Target:
         return keys.read_batch_size(self.saved_job.config, self._saved) if self.saved_job else None
 
 
-def _unusual_options(run: Checkpoint) -> keys.Keys:
+def _unusual_options(model: Model | None) -> keys.Keys:
     """The model's keys without which a job would expect other names or another row order."""
-    if not (model := recorded_model(run)):
+    if not model:
         return {}
     usual = replace(model, given={})
     return {key: model.holds(key) for key in OPTIONS if model.holds(key) != usual.holds(key)}

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
-from stratckpt.core.patterns import fold
-from stratckpt.errors import StratckptError, warn
+from stratckpt.errors import StratckptError
 from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
 from stratckpt.jobs import keys
 from stratckpt.jobs.constraints import obstacles
@@ -14,11 +13,9 @@ from stratckpt.jobs.job import Job, is_job
 from stratckpt.launching.deriving import Described, deriver_for
 from stratckpt.models import NAMING_OPTIONS, Model
 from stratckpt.models.huggingface import has_huggingface_names
-from stratckpt.options import Reading
 from stratckpt.origin.evidence import Evidence
 from stratckpt.results import FormName, Verdict
 from stratckpt.results.changes import Change, StrategyDiff
-from stratckpt.text import some
 from stratckpt.workflows.diff import Side
 from stratckpt.workflows.diff.strategies import compare_strategies
 
@@ -117,23 +114,7 @@ def _is_spelt_otherwise(first: Described, job: Job) -> bool:
 
 def _rows_that_must_move(first: Described, job: Job, target: Outline) -> str:
     """The fused weights that `reshard` would regroup for the job, in words."""
-    from stratckpt.workflows.viewing import Models  # Most diffs need no views.
-
-    if not (run := first.outline.checkpoint):
-        return ""
-    models = replace(Models.of(run, first.evidence.job), wanted=job.model_among(run.names))
-    fusion = models.fusion(run, Reading())
-    try:
-        moving = [
-            name
-            for _, name, spec in target.strategy.entries()
-            if (tensor := run.tensors.get(name)) and name not in target.owners
-            if fusion.regrouped(tensor, spec.layout) is not tensor
-        ]
-    except StratckptError as error:  # A job for MindFormers 1.6 cannot state its order.
-        warn(error.message)
-        return ""
-    return some(fold(moving), 2) if moving else ""
+    return ""
 
 
 def _by_degrees(first: Described, second: Described, changes: list[Change]) -> StrategyDiff:

@@ -17,18 +17,15 @@ from stratckpt.core.box import Box
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault
 from stratckpt.forms.opening import open_run
-from stratckpt.jobs.job import read_job
 from stratckpt.models import Model
-from stratckpt.models.huggingface import has_huggingface_names
-from stratckpt.options import Edits, Reading
+from stratckpt.options import Reading
 from stratckpt.progress import Progress
 from stratckpt.results.values import TensorDiff, ValueDiff
 from stratckpt.text import dims
 from stratckpt.views.edits import parameter_names
-from stratckpt.views.fusion import Fusion, model_layout
 from stratckpt.weights import numbers
 from stratckpt.workflows.diff import Side
-from stratckpt.workflows.viewing import Models, view
+from stratckpt.workflows.diff.aligning import aligned, is_translated
 
 
 @dataclass(frozen=True)
@@ -63,33 +60,30 @@ def compare_values(
     progress: Progress,
 ) -> ValueDiff:
     saved = [open_run(path, replace(how, allow_missing=True)) for path, how in (side_a, side_b)]
-    a = _translated(saved[0], side_a[1], saved[1])
-    b = _translated(saved[1], replace(side_b[1], fused=side_a[1].fused), saved[0])
-    is_translated = a is not saved[0] or b is not saved[1]
+    sides = (saved[0], side_a[1]), (saved[1], side_b[1])
+    a, b, unaligned = aligned(*sides)
     known = {name for run in (a, b) for name in (*run.tensors, *run.strings)}
     if glob is not None:
         names.require_match(glob, known, "--param")
     chosen = {name for name in known if glob is None or names.selects(glob, name, known)}
 
-    if is_translated:  # Hugging Face has no counters or optimizer state.
+    if any(
+        is_translated(*side) for side in sides
+    ):  # Hugging Face has no counters or optimizer state.
         chosen = chosen & (_weight_names(a) | _weight_names(b))
     differences = [found for name in chosen if (found := _by_headers(name, a, b))]
     differences += _between_extras(a, b, glob)
+    differences += (one for one in unaligned if one.name in chosen)
     settled = {difference.name for difference in differences}
     pairs = [
         (a.tensors[name].from_first_copies(), b.tensors[name].from_first_copies())
         for name in sorted((chosen & a.tensors.keys() & b.tensors.keys()) - settled)
         if not _are_equal_counters(name, a, b)
     ]
-    for run, (_, reading) in ((a, side_a), (b, side_b)):
+    for (stored, reading), seen in zip(sides, (a, b), strict=True):
+        run = seen if is_translated(stored, reading) else stored
         differences += _between_replicas(run, chosen, reading, workers, progress)
 
-    # One side's record alone would hide a wrong --fused that the side was written with.
-    is_agreed = a.recorded.get("fused") == b.recorded.get("fused")
-    fusion = Fusion(a if is_agreed else replace(a, recorded={}), side_a[1])
-    fusion.require_matches()
-    if not is_translated:
-        pairs = [(fusion.regrouped(x, model_layout(b, y)), y) for x, y in pairs]
     workers = workers.near(a.path, b.path)
     bands = (_Band(x, y, box) for x, y in pairs for box in workers.bands(x))
 
@@ -103,21 +97,6 @@ def compare_values(
         differences.append(_summed(list(mismatches)))
     differences.sort(key=lambda difference: names.natural_order(difference.name))
     return ValueDiff(tuple(differences), len(chosen & a.tensors.keys() & b.tensors.keys()), total)
-
-
-def _translated(run: Checkpoint, reading: Reading, other: Checkpoint) -> Checkpoint:
-    """With --names, a side that has Hugging Face's names is seen as it would be made `other`."""
-    if not (reading.names and has_huggingface_names(run.names)):
-        return run
-    job = read_job(reading.config)
-    wanted = job.model_among(other.names) if job else None
-    models = Models(wanted=wanted, spelt_like=Model.from_names(other.names))
-    viewed = view(run, reading, Edits(), models)
-    tensors = dict(viewed.checkpoint.tensors)
-    for name in tensors.keys() & other.tensors.keys():
-        if tensors[name].shape == (twin := other.tensors[name]).shape:
-            tensors[name] = viewed.fusion.regrouped(tensors[name], model_layout(other, twin))
-    return replace(viewed.checkpoint, tensors=tensors)
 
 
 def _by_headers(name: str, a: Checkpoint, b: Checkpoint) -> TensorDiff | None:

@@ -1,0 +1,139 @@
+"""`Origin`: all that is known of the job that saved some tensors."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from stratckpt.checkpoint.counters import GLOBAL_STEP, whole_number
+from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.outline import Outline
+from stratckpt.jobs import keys
+from stratckpt.jobs.job import Job
+from stratckpt.jobs.parallelism import Parallelism
+from stratckpt.models import Model, Trainer, huggingface
+from stratckpt.options import Reading
+from stratckpt.origin import rows
+from stratckpt.origin.evidence import Evidence, evidence_of
+from stratckpt.origin.optimizer import Optimizer
+from stratckpt.origin.position import Position
+from stratckpt.origin.rows import RowOrders
+
+_MODEL_TOPIC = "model"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """A fact that nothing shows is None. A view maps one origin to another."""
+
+    trainer: Trainer
+    """The trainer whose names, shapes and counters the tensors have."""
+    job: Job | None
+    """The YAML that saved them."""
+    degrees: Evidence
+    model: Model | None
+    """With the keys that it was trained with, from the job or else from the record."""
+    named: Model | None
+    """The family and options that the tensors' names show. Its sizes are unknown."""
+    rows: RowOrders
+    optimizer: Optimizer | None
+    """None for weights alone."""
+    position: Position
+    evidence: Mapping[str, str] = field(default_factory=dict)
+    """What shows the trainer and the model, in words. `rows` and `degrees` have their own."""
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return self.degrees.parallelism
+
+    @property
+    def network(self) -> Model | None:
+        """The best that is known of the model. It gives each name its role."""
+        return self.model or self.named
+
+    @property
+    def resumes(self) -> bool:
+        """Whether a job is to go on from these tensors, as opposed to starting from them."""
+        return self.optimizer is not None and self.position.has_started
+
+    def showing(self, checkpoint: Checkpoint) -> "Origin":
+        """With the facts that tensors show, read again from those of a view."""
+        optimizer = _optimizer_of(checkpoint, self.trainer)
+        batch_size = self.position.batch_size
+        return replace(
+            self,
+            named=_named(checkpoint.names, self.trainer),
+            optimizer=optimizer,
+            position=Position.of(checkpoint, self.trainer, optimizer, batch_size),
+        )
+
+    def as_json(self) -> dict[str, Any]:
+        """For an output's record, which `origin_of` reads."""
+        known = self.rows.as_json()
+        if model := self.model:
+            remembered = (*huggingface.REMEMBERED, *huggingface.OPTIONS, *huggingface.POSITIONS)
+            given = {key: model.given[key] for key in remembered if key in model.given}
+            given |= huggingface.behaviour_of(model)
+            known[_MODEL_TOPIC] = {"model_type": model.family.name, **given}
+        return known
+
+
+def origin_of(
+    outline: Outline, reading: Reading, job: Job | None, degrees: Evidence | None = None
+) -> Origin:
+    """Weigh the evidence: the job, an output's record, the options and the tensors themselves.
+
+    Raises if `job` cannot have saved them. `degrees` is for a caller that has them already.
+    """
+    checkpoint = outline.checkpoint
+    degrees = degrees or evidence_of(outline, job)
+    trainer = degrees.parallelism.trainer
+    known = checkpoint.names if checkpoint else outline.strategy.parameters.keys()
+    named = _named(known, trainer)
+    model, shown_by = _model(known, job, checkpoint.recorded if checkpoint else {}, trainer)
+    if checkpoint:
+        optimizer = _optimizer_of(checkpoint, trainer)
+        batch_size = keys.read_batch_size(job.config, degrees.parallelism) if job else None
+        position = Position.of(checkpoint, trainer, optimizer, batch_size)
+    else:
+        optimizer, position = Optimizer.shown_by(outline.owners), Position()
+    return Origin(
+        trainer=trainer,
+        job=job,
+        degrees=degrees,
+        model=model,
+        named=named,
+        rows=rows.row_orders(outline, reading, job, model or named),
+        optimizer=optimizer,
+        position=position,
+        evidence={"trainer": degrees.trainer_evidence, "model": shown_by},
+    )
+
+
+def _named(known: Collection[str], trainer: Trainer) -> Model | None:
+    named = Model.from_names(known)
+    return named and replace(named, trainer=trainer)
+
+
+def _model(
+    known: Collection[str], job: Job | None, record: Mapping[str, Any], trainer: Trainer
+) -> tuple[Model | None, str]:
+    """With what shows it. No job saved tensors under Hugging Face's names."""
+    if huggingface.has_huggingface_names(known):
+        return None, ""
+    entry = record.get(_MODEL_TOPIC)
+    recorded = Model.from_keys(entry, trainer) if isinstance(entry, dict) else None
+    if not job or not (stated := job.model_among(known)):
+        return recorded, "its record" if recorded else ""
+    if recorded:
+        stated.require_same_heads(recorded, "the job", "the source's record")
+    return stated, str(job.path)
+
+
+def _optimizer_of(checkpoint: Checkpoint, trainer: Trainer) -> Optimizer | None:
+    held = checkpoint.tensors.keys() | checkpoint.unseen.keys()
+    optimizer = Optimizer.shown_by(checkpoint.owners.keys() & held)
+    if optimizer and trainer == "pynative":  # Its fused AdamW keeps the plain one's names.
+        step = checkpoint.extras.get(GLOBAL_STEP)
+        lags = step is not None and whole_number(checkpoint, GLOBAL_STEP) == step - 1
+        return replace(optimizer, lags=lags)
+    return optimizer
