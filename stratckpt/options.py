@@ -1,10 +1,12 @@
 """The groups of options that the public functions take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from os import PathLike
+from dataclasses import dataclass, field, fields
+from math import fsum, isfinite
+from os import PathLike, fspath
 from typing import Literal
 
+from stratckpt.arguments import check_fields
 from stratckpt.errors import StratckptError
 from stratckpt.risks import Risk
 
@@ -40,11 +42,7 @@ class Reading:
     """The codes of refusals to overrule, such as "FIT003"."""
 
     def __post_init__(self) -> None:
-        if self.replicas not in ("sample", "full", "first"):
-            raise StratckptError(f"replicas is {self.replicas!r}; expected sample, full or first")
-        if self.names not in (None, "mindformers"):
-            raise StratckptError(f"names is {self.names!r}; expected 'mindformers'")
-        _require_lists(fused=self.fused, fused_fixed=self.fused_fixed, accept=self.accept)
+        check_fields(self)
         _ = self.accepted
 
     @property
@@ -70,24 +68,22 @@ class Degrees:
     offset: int | Sequence[int] | Sequence[Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
+        check_fields(self)
         counts: dict[str, object] = {
             name: getattr(self, name) for name in ("dp", "mp", "pp", "ep", "cp", "interleave")
         }
-        if self.opt_shard not in ("full", "off"):
-            counts["opt_shard"] = self.opt_shard
-        for name, count in counts.items():
-            if count is not None and (not isinstance(count, int) or count < 1):
+        for name, count in (counts | {"opt_shard": self.opt_shard}).items():
+            if isinstance(count, int) and count < 1:
                 raise StratckptError(f"{name} is {count!r}; expected a number of at least 1")
         threshold = self.opt_threshold_kib
-        if threshold is not None and (not isinstance(threshold, int) or threshold < 0):
+        if threshold is not None and threshold < 0:
             raise StratckptError(f"opt_threshold_kib is {threshold!r}; expected 0 or more")
-        if self.offset is not None and not _is_offset(self.offset, depth=2):
+        if self.offset is not None and _is_empty(self.offset):
             raise StratckptError(
                 f"--offset is {self.offset!r:.60}; expected a list as in [1,-1] or [[0,1],[0,-1]]"
             )
         if self.offset is not None and self.stage_layers:
             raise StratckptError("give --offset or --stage-layers, not both")
-        _require_lists(opt_exclude=self.opt_exclude, stage_layers=self.stage_layers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,27 +96,50 @@ class Edits:
     """Each is "REGEX=REPLACEMENT". They are applied in order."""
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
     vocab: int | None = None
+    merge_lora: bool = False
+    """Add the source's own LoRA adapters into its weights."""
+    adapter: StrPath | None = None
+    """A PEFT folder, or a save of adapters alone, to merge into the source."""
+    lora_alpha: float | None = None
+    average: str | Sequence[int | str] | None = None
+    """Which saves to average: "last:N", or their steps, as a list or as in "200,400"."""
+    average_with: Sequence[StrPath] = ()
+    """Other runs to average the source with."""
+    coefficients: Sequence[float] = ()
+    """One for each save, the oldest or the source first. They are divided by their sum."""
+    quantize: Literal["fp8"] | None = None
 
     def __post_init__(self) -> None:
-        if self.dtype not in (None, "bfloat16", "float16", "float32"):
-            raise StratckptError(f"dtype is {self.dtype!r}; expected bfloat16, float16 or float32")
-        if self.vocab is not None and (type(self.vocab) is not int or not 0 < self.vocab < 1 << 31):
+        check_fields(self)
+        # An output's record holds these as JSON.
+        object.__setattr__(self, "adapter", self.adapter and fspath(self.adapter))
+        object.__setattr__(self, "average_with", tuple(map(fspath, self.average_with)))
+        if self.vocab is not None and not 0 < self.vocab < 1 << 31:
             raise StratckptError(f"vocab is {self.vocab!r}; expected a number of rows")
-        _require_lists(include=self.include, exclude=self.exclude, rename=self.rename)
+        if self.lora_alpha is not None and not 0 < self.lora_alpha < 1e30:
+            raise StratckptError(f"--lora-alpha is {self.lora_alpha}; expected a positive number")
+        if "" in (self.adapter, *self.average_with):
+            raise StratckptError("--adapter or --average-with is empty; expected a path")
+        if self.average is not None and self.average_with:
+            raise StratckptError("give --average or --average-with, not both")
+        if self.coefficients and not self.averages:
+            raise StratckptError("--coefficients goes with --average or --average-with")
+        if self.coefficients and not _has_positive_sum(self.coefficients):
+            raise StratckptError("--coefficients must be finite numbers with a positive sum")
 
     def __bool__(self) -> bool:
-        return any((self.include, self.exclude, self.rename, self.dtype, self.vocab))
+        return self.averages or any(getattr(self, one.name) for one in fields(self))
+
+    @property
+    def averages(self) -> bool:
+        return self.average is not None or bool(self.average_with)
 
 
-def _is_offset(value: object, depth: int) -> bool:
-    if not isinstance(value, list | tuple) or not value or not depth:
-        return type(value) is int
-    is_alike = len({type(item) is int for item in value}) == 1
-    return is_alike and all(_is_offset(item, depth - 1) for item in value)
+def _is_empty(offset: object) -> bool:
+    return isinstance(offset, Sequence) and (not offset or any(map(_is_empty, offset)))
 
 
-def _require_lists(**values: object) -> None:
-    """A lone string is a sequence too, and its `*` would match every tensor."""
-    for name, value in values.items():
-        if isinstance(value, str):
-            raise StratckptError(f"{name} takes a list, not the string {value!r}")
+def _has_positive_sum(numbers: Sequence[float]) -> bool:
+    largest = max(map(abs, numbers))
+    is_finite = all(map(isfinite, numbers))
+    return is_finite and largest > 0 and fsum(number / largest for number in numbers) > 1e-9
