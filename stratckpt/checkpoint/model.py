@@ -190,13 +190,25 @@ class Checkpoint:
     problems: Sequence[Problem] = ()
     """What is wrong with it, as far as the headers show."""
     recorded: Mapping[str, Any] = field(default_factory=dict)
-    """What stratckpt knew of these tensors when it wrote them, by topic. See `writing.record`."""
+    """What stratckpt knew of these tensors when it wrote them, by topic. See `record`."""
+    also_read: tuple["Checkpoint", ...] = ()
+    """The other checkpoints that a command draws on: an adapter, or the rest of an average."""
 
     @classmethod
     def of_file(cls, file: WeightFile) -> "Checkpoint":
         """With each tensor taken as whole."""
         tensors = {name: Tensor.whole_in(file, name) for name in file.index.tensors}
         return cls(file.path, "one file", {file: 0}, tensors)
+
+    @property
+    def inputs(self) -> tuple["Checkpoint", ...]:
+        """Itself, and those that are read with it."""
+        return self, *self.also_read
+
+    @cached_property
+    def all_files(self) -> dict[WeightFile, int]:
+        """The files of all its `inputs`, each with the rank that saved it."""
+        return {file: rank for one in self.inputs for file, rank in one.files.items()}
 
     @property
     def format(self) -> WeightFormat:
