@@ -1,13 +1,12 @@
 """A job's YAML merged into its bases, as MindFormers does it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
-from stratckpt.errors import StratckptError
 from stratckpt.findings import Problem
-from stratckpt.jobs.yaml_values import JobError, same, spelled, value_at
+from stratckpt.jobs.yaml_values import JobError, Steps, same, spelled, value_at, with_value
 from stratckpt.storage.location import Location, locate
 
 if TYPE_CHECKING:
@@ -20,18 +19,24 @@ _MAX_QUOTED = 60
 
 @dataclass(frozen=True)
 class Config:
-    """Keys are dotted, as in `parallel_config.data_parallel`."""
+    """The values of a job. Keys are dotted, as in `parallel_config.data_parallel`."""
 
     own: "YamlText"
     bases: tuple["Config", ...] = ()
+    changed: dict[Any, Any] | None = None
+    """The file's own values, where they are no longer those of its text."""
 
     @classmethod
     def read(cls, path: Location, opened: list[Location] | None = None) -> "Config":
         from stratckpt.jobs.yaml_text import YamlText
 
-        opened = [] if opened is None else opened
+        return cls.of_text(YamlText.read(path), opened)
+
+    @classmethod
+    def of_text(cls, own: "YamlText", opened: list[Location] | None = None) -> "Config":
+        path, opened = own.path, [] if opened is None else opened
         opened.append(path)
-        alone = cls(YamlText.read(path))
+        alone = cls(own)
         listed = alone.own.values.get(BASES, [])
         bases = []
         for name in listed if isinstance(listed, list) else [listed]:
@@ -54,10 +59,10 @@ class Config:
     def values(self) -> dict[Any, Any]:
         # Among bases, a later one replaces whole sections.
         inherited = {key: value for base in self.bases for key, value in base.values.items()}
-        return _merged(inherited, self.own.values)
+        return _merged(inherited, self._own_values) if inherited else self._own_values
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = value_at(self.values, key.split("."))
+        value = value_at(self.values, _steps(key))
         return default if value is None else value
 
     def count(self, key: str, default: int = 1, least: int = 1) -> int:
@@ -81,8 +86,8 @@ class Config:
     def problem(
         self, key: str, message: str, hint: str = "", actual: object = None, expected: object = None
     ) -> Problem:
-        """At the line that sets `key`, or else at the nearest section around it."""
-        _, line, path = self._place(key.split("."))
+        """A problem at the line that sets `key`, or else at the nearest section around it."""
+        _, line, path = self._place(_steps(key))
         return Problem(message, path, key, actual, expected, hint, line=line or 1)
 
     def bad_value(self, key: str, expected: str) -> JobError:
@@ -90,30 +95,45 @@ class Config:
         found = found if len(found) <= _MAX_QUOTED else f"{found[:_MAX_QUOTED]}…"
         return JobError(self.problem(key, f"it is {found}; expected {expected}"))
 
-    def edited(self, changes: Mapping[str, object]) -> str:
-        """The file's text with these values, and with bases that are found from anywhere."""
-        wanted = dict(changes)
+    def with_keys(
+        self, changes: Mapping[str, object], follows: Callable[[Steps], bool] = lambda _: True
+    ) -> "Config":
+        """The same with these values. Their aliases get them too, wherever `follows` holds."""
+        wanted = {_steps(key): value for key, value in changes.items()}
+        values = self._own_values
+        for steps, value in wanted.items():
+            if same(old := value_at(self.values, steps), value):
+                continue
+            values = with_value(values, steps, value)
+            for alias in self.own.aliases_of(steps):
+                if alias not in wanted and follows(alias) and same(value_at(values, alias), old):
+                    values = with_value(values, alias, value)
+        return self if values is self._own_values else replace(self, changed=values)
+
+    @cached_property
+    def text(self) -> str:
+        """The file's text with its changed values, and with bases that are found from anywhere."""
+        from stratckpt.jobs.yaml_editing import with_values
+
+        values = self._own_values
         if self.bases:
             paths = [str(base.path.resolve()) for base in self.bases]
-            wanted[BASES] = paths if isinstance(self.get(BASES), list) else paths[0]
-        config = self
-        for _ in range(3):  # Changing an anchored value changes its aliases, which may be wanted.
-            before = config
-            for key, value in wanted.items():
-                if not same(config.get(key), value):
-                    config = Config(config.own.with_value(key.split("."), value), self.bases)
-            if config is before:
-                return config.own.text
-        raise StratckptError(
-            "its aliases tie together keys that need different values",
-            where=self.path,
-            hint="write the parallel settings out, without aliases",
-        )
+            values = values | {BASES: paths if isinstance(values[BASES], list) else paths[0]}
+        return with_values(self.own, values)
 
-    def _place(self, steps: list[str]) -> tuple[int, int | None, Location]:
+    @property
+    def _own_values(self) -> dict[Any, Any]:
+        return self.own.values if self.changed is None else self.changed
+
+    def _place(self, steps: Steps) -> tuple[int, int | None, Location]:
         places = [(*self.own.line_of(steps), self.path)]
         places += [base._place(steps) for base in self.bases if steps[0] in base.values][-1:]
         return max(places, key=lambda place: place[0])
+
+
+@lru_cache(maxsize=1024)
+def _steps(key: str) -> Steps:
+    return tuple(key.split("."))
 
 
 def _merged(base: object, own: dict[Any, Any]) -> dict[Any, Any]:

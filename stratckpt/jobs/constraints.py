@@ -1,7 +1,11 @@
-"""What MindFormers demands of a job's degrees. `validate`, `reshard` and `infer` all ask here."""
+"""What MindFormers demands of the degrees alone, which can be asked without a YAML.
+
+The launch rules ask the same functions.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import gcd
 from typing import NamedTuple
 
 from stratckpt.jobs.parallelism import Parallelism
@@ -16,8 +20,14 @@ class Counts:
     kv_heads: int | None = None
     experts: int | None = None
 
+    def filled(self, other: "Counts") -> "Counts":
+        """These counts, with the other's for those that are unknown."""
+        return Counts(**{name: n or vars(other)[name] for name, n in vars(self).items()})
+
 
 class Obstacle(NamedTuple):
+    """Why the trainer would refuse some degrees."""
+
     degree: str
     """The field of `Parallelism` to change."""
     message: str
@@ -55,3 +65,45 @@ def uneven_groups(parallelism: Parallelism) -> Iterator[Obstacle]:
     elif fsdp % (dense := parallelism.dense_shards or 1):
         message = f"the dense weights' {dense} shards do not divide the FSDP degree, {fsdp}"
         yield Obstacle("dense_shards", message)
+
+
+def muon_shards(parallelism: Parallelism, counts: Counts) -> Iterator[Obstacle]:
+    """Optimizer shards that the graph trainer's Muon, which gathers whole matrices, refuses."""
+    size, dp, ep = parallelism.opt_shard, parallelism.dp, parallelism.ep
+    if size == "off" or parallelism.trainer != "graph":
+        return
+    if size == "full":
+        yield Obstacle("opt_shard", "Muon needs a stated number of optimizer shards, above 1")
+    elif size > dp:
+        yield Obstacle("opt_shard", f"Muon takes at most dp = {dp} optimizer shards, not {size}")
+    elif (pieces := min(size, parallelism.stage_devices // ep) or 1) > 1:
+        experts = counts.experts or 0
+        if experts % (pieces * ep):
+            message = f"Muon needs {pieces} optimizer shards × ep {ep} to divide {experts} experts"
+            yield Obstacle("opt_shard", message)
+
+
+def with_fitting_shards(new: Parallelism, counts: Counts, *, uses_muon: bool) -> Parallelism:
+    """The degrees with the most optimizer shards that the trainer takes, up to their own.
+
+    Call it before layouts are derived, as it changes them.
+
+    >>> with_fitting_shards(Parallelism(dp=2, opt_shard=8), Counts(), uses_muon=False).opt_shard
+    'full'
+    >>> full = Parallelism(dp=8, ep=2, opt_shard="full")
+    >>> with_fitting_shards(full, Counts(experts=4), uses_muon=True).opt_shard
+    2
+    """
+    size = new.opt_shard
+    most = min(size, new.dp) if isinstance(size, int) else new.dp
+    fewer = (replace(new, opt_shard=n) for n in range(most, 1, -1) if new.dp % n == 0)
+    if new.trainer == "pynative":
+        if isinstance(size, int):
+            tried = new, *fewer, replace(new, opt_shard="full")
+            fitting = (x for x in tried if not any(uneven_groups(replace(x, dense_shards=None))))
+            new = next(fitting, new)
+        return replace(new, dense_shards=new.dense_shards and gcd(new.dense_shards, new.fsdp))
+    if uses_muon and any(muon_shards(new, counts)):
+        fitting = (x for x in fewer if not any(muon_shards(x, counts)))
+        return next(fitting, replace(new, opt_shard="off"))
+    return replace(new, opt_shard="full") if isinstance(size, int) and size > new.devices else new

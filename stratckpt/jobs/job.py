@@ -1,6 +1,6 @@
 """A launch of MindFormers, as its YAML describes it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd
@@ -9,18 +9,27 @@ from typing import Any
 from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Problem
-from stratckpt.jobs import keys
+from stratckpt.jobs import keys, loading
+from stratckpt.jobs.adapters import read_lora
+from stratckpt.jobs.batch import read_batch
 from stratckpt.jobs.config import Config
 from stratckpt.jobs.constraints import Counts
+from stratckpt.jobs.degrees import cuts_nothing, read_chunks, read_degrees, read_trainer
+from stratckpt.jobs.loading import Loading
 from stratckpt.jobs.parallelism import Parallelism, StagingError
-from stratckpt.jobs.yaml_values import JobError
+from stratckpt.jobs.yaml_values import JobError, Steps
 from stratckpt.models import Model, Trainer
+from stratckpt.models.adapters import Lora
 from stratckpt.models.huggingface import CONFIG
 from stratckpt.models.sizes import Sizes, usual_keys
 from stratckpt.options import YAML_SUFFIXES, StrPath
 from stratckpt.results import FormName
 from stratckpt.storage.documents import parse_json, read_document
 from stratckpt.storage.location import Location, locate
+
+_FIXED_SECTIONS = """model moe_config optimizer lr_schedule lr_scheduler seed parallel_config
+    parallelism runner_config training""".split()
+"""Where a value stays as it is, even as the alias of one that changes."""
 
 
 def is_job(path: Location) -> bool:
@@ -29,36 +38,102 @@ def is_job(path: Location) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """A YAML, with what follows from its keys: degrees, model, batch and what it loads."""
+
     config: Config
     trainer: Trainer
 
     @classmethod
     def read(cls, path: Location) -> "Job":
-        config = Config.read(path)
-        if not (trainer := keys.read_trainer(config)):
+        return cls._of(Config.read(path))
+
+    @classmethod
+    def from_text(cls, path: Location, text: str) -> "Job":
+        """The job that `text` would be if it were saved at `path`."""
+        from stratckpt.jobs.yaml_text import YamlText
+
+        return cls._of(Config.of_text(YamlText(path, text)))
+
+    @classmethod
+    def _of(cls, config: Config) -> "Job":
+        if not (trainer := read_trainer(config)):
             message = "not a MindFormers job: it has no parallel_config, parallelism or model"
-            raise JobError(Problem(message, path, line=1))
+            raise JobError(Problem(message, config.path, line=1))
         return cls(config, trainer)
 
     @property
     def path(self) -> Location:
         return self.config.path
 
+    def with_keys(self, changes: Mapping[str, object]) -> "Job":
+        """The job with these dotted keys set. No text is edited until `text` is asked for."""
+        config = self.config.with_keys(changes, _follows_anchor)
+        if config is self.config:
+            return self
+        job = Job(config, self.trainer)
+        if keys.MODEL_FOLDER not in changes:  # A search makes thousands, and the disk is read once.
+            vars(job).update(model_folder=self.model_folder, folder_keys=self.folder_keys)
+        return job
+
+    @property
+    def text(self) -> str:
+        return self.config.text
+
+    @property
+    def loading(self) -> Loading | None:
+        return loading.read_loading(self.config, self.trainer)
+
+    @property
+    def load_path(self) -> str | None:
+        """The folder that a launch would load, as the YAML spells it."""
+        return loading.read_load_path(self.config, self.trainer)
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it loads the optimizer's state and its place in the data too."""
+        return loading.read_resumes(self.config, self.trainer)
+
     @property
     def form(self) -> FormName | None:
-        return keys.read_form(self.config, self.trainer)
+        if not (found := self.loading):
+            return None
+        return "checkpoint2" if found.is_checkpoint2 else found.file_format
 
     @property
     def trains(self) -> bool:
-        return self.config.get(keys.RUN_MODE) not in ("predict", "eval")
+        return self.config.get(keys.RUN_MODE) not in ("predict", "eval", "predict_with_train_model")
 
     @property
     def is_recent(self) -> bool:
-        return keys.is_recent(self.config, self.trainer)
+        return loading.is_recent(self.config, self.trainer)
+
+    @cached_property
+    def is_legacy(self) -> bool:
+        """Whether its model is of the kind before MCore, which goes by `type`."""
+        stated = self.config.section(self.key("model"))
+        is_mcore = self.config.get(keys.USE_LEGACY) is False or (
+            "model_type" in stated and "type" not in stated
+        )
+        return self.trainer == "graph" and not is_mcore
+
+    @cached_property
+    def lora(self) -> Lora | None:
+        """The job's LoRA adapters, if it has any."""
+        return read_lora(self.config, self.trainer, is_legacy=self.is_legacy)
+
+    @property
+    def uses_muon(self) -> bool:
+        return bool(self.config.get(keys.OPTIMIZER_TYPE) == "Muon")
+
+    def batch_size(self, degrees: Parallelism) -> int:
+        """The global batch under the job's own degrees. For a ramp, that of its end."""
+        if self.trainer == "pynative":
+            return self.config.count(keys.GLOBAL_BATCH)
+        return read_batch(self.config, degrees).size
 
     @property
     def fewest_devices(self) -> int:
-        """For a pynative job, which does not state its dp."""
+        """The fewest devices that a pynative job, which does not state its dp, can run on."""
         stated = self.stated
         return stated.devices * (stated.ep // gcd(stated.ep, stated.stage_devices))
 
@@ -68,16 +143,16 @@ class Job:
     @cached_property
     def stated(self) -> Parallelism:
         """The degrees as they are written, whether or not they take effect."""
-        return keys.read_degrees(self.config, self.trainer)
+        return read_degrees(self.config, self.trainer)
 
     def degrees(self, devices: int | None) -> Parallelism:
-        """Without the layers. `devices` gives the dp that a pynative job does not state."""
+        """The degrees in effect, without the layers. `devices` gives a pynative job its dp."""
         stated, config = self.stated, self.config
         if self.trainer == "graph":
             is_alone = not config.switch(keys.USE_PARALLEL, default=True)
             if is_alone and devices != stated.devices:  # A launcher can switch it on.
                 stated = Parallelism(opt_threshold_kib=stated.opt_threshold_kib)
-            elif keys.cuts_nothing(config):
+            elif cuts_nothing(config):
                 stated = Parallelism(dp=devices or stated.dp)
         elif devices is None:
             raise StratckptError(
@@ -106,7 +181,7 @@ class Job:
         return self.config.problem(key, message, hint, found.devices, devices)
 
     def parallelism(self, devices: int | None, layers: int | None = None) -> Parallelism:
-        """`layers` stands in for a count that the YAML does not give."""
+        """The degrees with their layers. `layers` stands in for a count that the YAML omits."""
         if problem := self.device_problem(devices):
             raise JobError(problem)
         return self.with_layers(self.degrees(devices), self.counts.layers or layers)
@@ -115,7 +190,7 @@ class Job:
         if not layers:
             return degrees
         try:
-            return replace(degrees, chunks=keys.read_chunks(self.config, degrees, layers))
+            return replace(degrees, chunks=read_chunks(self.config, degrees, layers))
         except StagingError as error:
             problem = self.config.problem(self.key("chunks"), error.message, error.hint)
             raise JobError(problem) from None
@@ -134,24 +209,29 @@ class Job:
         return bool(self.config.get(keys.MODEL_FOLDER)) and self.model_folder is None
 
     @cached_property
+    def folder_keys(self) -> dict[str, Any]:
+        """The keys of the config.json in `pretrained_model_dir`."""
+        if not self.model_folder:
+            return {}
+        path = self.model_folder / CONFIG
+        found = parse_json(read_document(path), path)
+        if not isinstance(found, dict):
+            raise StratckptError("expected a JSON object", where=path)
+        return found
+
+    @cached_property
     def model_keys(self) -> dict[str, Any]:
-        inherited = {}
-        if self.model_folder:
-            path = self.model_folder / CONFIG
-            inherited = parse_json(read_document(path), path)
-            if not isinstance(inherited, dict):
-                raise StratckptError("expected a JSON object", where=path)
-        return usual_keys(inherited) | usual_keys(self.config.section(self.key("model")))
+        return usual_keys(self.folder_keys) | usual_keys(self.config.section(self.key("model")))
 
     @cached_property
     def model(self) -> Model | None:
-        """None for an unknown family."""
+        """The job's network, or None if its family is unknown."""
         model = Model.from_keys(self.model_keys, self.trainer)
         # A missing config.json would have replaced the family's sizes.
         return model and replace(model, has_default_sizes=not self.lacks_model_folder)
 
     def model_among(self, names: Collection[str]) -> Model | None:
-        """Where only the missing config.json names the family, parameter names may show it."""
+        """The model, or if only a missing config.json names it, the one that these names show."""
         if self.model or self.model_keys.get("model_type") or not self.lacks_model_folder:
             return self.model
         named = Model.from_names(names)
@@ -174,3 +254,7 @@ class Job:
 
 def read_job(name: StrPath | None) -> Job | None:
     return None if name is None else Job.read(locate(name))
+
+
+def _follows_anchor(steps: Steps) -> bool:
+    return steps[0] not in _FIXED_SECTIONS or (steps[0], steps[-1]) == ("model", "batch_size")

@@ -8,7 +8,7 @@ from stratckpt.findings import Fault, Finding, Problem, ProblemError
 from stratckpt.jobs.job import Job
 from stratckpt.storage.location import Location
 from stratckpt.validation.registry import finding_for
-from stratckpt.validation.rules.jobs import LAUNCH, READING, Launch, Unread
+from stratckpt.validation.rules.jobs import READING, Unread, launch_findings
 
 
 def job_findings(path: Location, devices: int | None) -> Iterator[Finding]:
@@ -18,8 +18,7 @@ def job_findings(path: Location, devices: int | None) -> Iterator[Finding]:
         yield from READING.findings(Unread(file=error.problem))
         return
     try:
-        launch = Launch.of(job, devices)
-        yield from list(LAUNCH.findings(launch)) if job.trains else ()
+        yield from list(launch_findings(job, devices))
     except ProblemError as error:
         yield from READING.findings(Unread(value=error.problem))
 

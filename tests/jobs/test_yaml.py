@@ -92,11 +92,13 @@ def test_unusable_files_are_findings(text, phrase, tmp_path):
     ],
 )
 def test_an_edit_changes_nothing_else(before, key, value, after, tmp_path):
-    assert read(tmp_path, f"\ufeff{before}").edited({key: value}) == after
+    assert read(tmp_path, f"\ufeff{before}").with_keys({key: value}).text == after
 
 
 def test_keys_that_share_an_anchor_can_part(tmp_path):
     changes = {"p.mp": 2, "p.dp": 4, "q.x": 5}
-    text = read(tmp_path, "p: {dp: &n 2, mp: *n}\nd: &d {x: 1}\nq: {<<: *d}").edited(changes)
+    text = (
+        read(tmp_path, "p: {dp: &n 2, mp: *n}\nd: &d {x: 1}\nq: {<<: *d}").with_keys(changes).text
+    )
     assert {key: at(parsed(text), key) for key in changes} == changes
     assert parsed(text)["d"] == {"x": 1}

@@ -1,0 +1,71 @@
+"""Rules on how the model's sizes fit the degrees and each other."""
+
+from collections.abc import Iterator
+
+from stratckpt.jobs import constraints
+from stratckpt.jobs.rules.registry import Launch, Unmet, rule
+
+
+@rule("JOB005")
+def uneven_heads(launch: Launch) -> Iterator[Unmet]:
+    """mp does not divide the attention heads, or the KV heads.
+
+    Each model-parallel rank computes whole heads.
+    """
+    return launch.unmet(constraints.uneven_heads(launch.degrees, launch.counts))
+
+
+@rule("JOB006")
+def uneven_experts(launch: Launch) -> Iterator[Unmet]:
+    """ep does not divide the number of experts, or is above 1 for a model that has none.
+
+    Each expert-parallel rank holds whole experts.
+    """
+    yield from launch.unmet(constraints.uneven_experts(launch.degrees, launch.counts))
+    model, ep = launch.job.model, launch.degrees.ep
+    if ep > 1 and launch.is_current and model and not model.family.moe:
+        yield Unmet(launch.key("ep"), f"ep is {ep}, but the model has no experts", "set it to 1")
+
+
+@rule("JOB021", "mcore")
+def uneven_rows(launch: Launch) -> Iterator[Unmet]:
+    """mp does not divide the vocabulary, or the width of a dense feed-forward layer.
+
+    Each model-parallel rank holds an equal share of their rows.
+    """
+    mp, model = launch.degrees.mp, launch.job.model
+    if mp == 1:
+        return
+    if (tokens := launch.size("vocab_size")) % mp:
+        hint = f"pad it to {-(-tokens // mp) * mp}; `stratckpt reshard --vocab N` pads the weights"
+        yield Unmet(launch.model_key("vocab_size"), f"mp {mp} does not divide {tokens}", hint)
+    has_dense_layers = model and (not model.family.moe or launch.size("first_k_dense_replace") > 0)
+    if has_dense_layers and (width := launch.size("intermediate_size")) % mp:
+        yield Unmet(launch.model_key("intermediate_size"), f"mp {mp} does not divide {width}")
+
+
+@rule("JOB026", "mcore", "pynative")
+def model_against_trainer(launch: Launch) -> Iterator[Unmet]:
+    """The trainer cannot build this model, or not under these degrees.
+
+    Not every family has a pynative form. Of those that do, only DeepSeek's can be cut into stages,
+    and latent attention under mp needs `q_lora_rank`. No model takes more than one MTP layer.
+    """
+    model, degrees, size = launch.job.model, launch.degrees, launch.size
+    if not model:
+        return
+    name = model.family.name
+    if degrees.trainer not in model.family.trainers:
+        message = f"MindFormers has no {name} for the {degrees.trainer} trainer"
+        yield Unmet(launch.model_key("model_type"), message)
+    elif not launch.is_graph and degrees.pp > 1 and not model.family.mtp:
+        message = f"the pynative trainer cannot cut {name} into stages"
+        yield Unmet(launch.key("pp"), message, "set it to 1")
+    is_uncompressed = size("kv_lora_rank") and launch.model_keys.get("q_lora_rank", 1) is None
+    if not launch.is_graph and degrees.mp > 1 and is_uncompressed:
+        yield Unmet(launch.key("mp"), "above 1, it needs a model with q_lora_rank", "set it to 1")
+    if model.family.mtp and size("num_nextn_predict_layers") > 1:
+        key = launch.model_key("num_nextn_predict_layers")
+        yield Unmet(key, "MindFormers builds at most 1 MTP layer")
+    if model.family.moe and launch.job.model_keys.get("add_bias_linear"):
+        yield Unmet(launch.model_key("add_bias_linear"), "a model with experts can have no biases")
