@@ -89,7 +89,14 @@ def derive(
 
     require_file_name(output)
     derived = derive_strategy(locate(source), reading, degrees, devices)
-    written = save_strategy(derived.strategy, locate(output), form, pretty=pretty, force=force)
+    written = save_strategy(
+        derived.strategy,
+        locate(output),
+        form,
+        pretty=pretty,
+        force=force,
+        accepted=reading.accepted,
+    )
     return replace(written, derivation=derived.derivation)
 
 
@@ -106,6 +113,7 @@ def convert(
     jobs: int | None = None,
     memory: int | None = None,
     progress: Progress = SILENT,
+    accept: Sequence[str] = (),
 ) -> Written:
     """Write a strategy, group or weight file, or a folder of them, in its other encoding."""
     from stratckpt.workflows.convert import Converter
@@ -115,7 +123,8 @@ def convert(
         require_file_name(output)
     shapes = None if shapes_from is None else locate(shapes_from)
     execution = Execution(Workers(memory, jobs), progress)
-    converter = Converter(form, shapes, pretty, Reading(verify=verify), force, execution)
+    reading = Reading(verify=verify, accept=accept)
+    converter = Converter(form, shapes, pretty, reading, force, execution)
     return converter.convert(locate(source), locate(output))
 
 
@@ -127,13 +136,19 @@ def merge(
     form: Literal["json", "protobuf"] | None = None,
     pretty: bool = False,
     force: bool = False,
+    accept: Sequence[str] = (),
 ) -> Written:
     """Write the strategies of all pipeline stages as one file."""
     from stratckpt.workflows import merge as merging
 
     require_file_name(output)
     return merging.merge_strategies(
-        locate_all(sources), locate(output), form, pretty=pretty, force=force
+        locate_all(sources),
+        locate(output),
+        form,
+        pretty=pretty,
+        force=force,
+        accepted=Reading(accept=accept).accepted,
     )
 
 

@@ -46,6 +46,7 @@ def convert(
     ] = None,
     pretty: options.Pretty = False,
     no_verify: options.NoVerify = False,
+    accept: options.Accept = None,
     force: options.Force = False,
     output_format: options.FormatOption = Format.TEXT,
 ) -> None:
@@ -66,6 +67,7 @@ def convert(
             pretty=pretty,
             verify=not no_verify,
             force=force,
+            accept=accept or (),
             progress=progress,
             **resources,
         )

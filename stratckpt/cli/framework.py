@@ -14,9 +14,10 @@ from typing import Annotated, Any, ClassVar, get_args
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from stratckpt.cli.edits import with_one_run_per_flag
 from stratckpt.cli.failures import FAILED
 from stratckpt.cli.help import write_help
-from stratckpt.cli.unused import warn_of_unused_options
+from stratckpt.cli.unused import refuse_unused_options
 
 _RUNS_BARE = ("rules",)
 """Given no arguments, every other command prints its help."""
@@ -45,10 +46,13 @@ class _Shared:
 
 
 class Command(_Shared, TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, with_one_run_per_flag(args))
+
     def invoke(self, ctx: Any) -> Any:
         if not ctx.meta.get("debug"):
             logging.disable()  # Dask logs tracebacks of the failures that are then reported here.
-        warn_of_unused_options(ctx)
+        refuse_unused_options(ctx)
         return super().invoke(ctx)
 
 

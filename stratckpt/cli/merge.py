@@ -45,9 +45,11 @@ def merge(
 
     asked: Any = form and form.value  # Each function refuses the encodings that it cannot write.
     if not weights:
-        if reading != Reading() or edits:
+        if reading != Reading(accept=reading.accept) or edits:
             raise typer.BadParameter("the options for reading and changing a run go with --weights")
-        written = api.merge(sources, output, form=asked, pretty=pretty, force=force)
+        written = api.merge(
+            sources, output, form=asked, pretty=pretty, force=force, accept=reading.accept
+        )
     elif len(sources) > 1:
         raise typer.BadParameter(f"--weights takes one run, not {len(sources)}")
     else:

@@ -1,14 +1,13 @@
-"""Warnings for options that were given, but have no effect on this call.
+"""Options that were given, but would have no effect on this call. Each is a usage error.
 
-They are not errors, since scripts pass the same options to many inputs. Each command has a function
-here that yields (flags, reason) for each case that holds. A test of the input comes last in its
-condition, so that a call without those flags pays nothing for it.
+Each command has a function here that yields (flags, reason) for each case that holds. A test of the
+input comes last in its condition, so that a call without those flags pays nothing for it.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from stratckpt.errors import StratckptError, warn
+from stratckpt.errors import StratckptError
 from stratckpt.options import YAML_SUFFIXES
 
 Given = Mapping[str, Any]
@@ -20,12 +19,13 @@ _FOR_COPYING = ("--jobs", "--memory")
 _FOR_DERIVING = (
     *("--output", "--force", "--format", "--config", "--devices", "--to", "--like", "--offset"),
     *("--dp", "--mp", "--pp", "--ep", "--cp", "--interleave", "--stage-layers"),
-    *("--opt-shard", "--opt-exclude", "--opt-threshold"),
+    *("--opt-shard", "--opt-exclude", "--opt-threshold", "--accept"),
 )
+_FOR_REWRITING = (*_FOR_DERIVING, "--trainer", "--new-batch")
 _REFUSED_IN_DERIVING = ("--as", "--ranks", "--dry-run")
 
 
-def warn_of_unused_options(ctx: Any) -> None:
+def refuse_unused_options(ctx: Any) -> None:
     given = {
         max(parameter.opts, key=len): ctx.params[parameter.name]
         for parameter in ctx.command.params
@@ -33,26 +33,24 @@ def warn_of_unused_options(ctx: Any) -> None:
     }
     for flags, reason in _CASES.get(ctx.command.name, lambda _: ())(given):
         if flags:
-            warn(f"{', '.join(flags)} {'have' if flags[1:] else 'has'} no effect: {reason}")
+            raise StratckptError(
+                f"{', '.join(flags)} {'have' if flags[1:] else 'has'} no effect: {reason}",
+                hint=f"leave out {' and '.join(flags)}",
+            )
 
 
 def _reshard(given: Given) -> Unused:
-    others = set(given).difference(_FOR_DERIVING, _REFUSED_IN_DERIVING, ["source"])
+    used = _FOR_REWRITING if given["source"].lower().endswith(YAML_SUFFIXES) else _FOR_DERIVING
+    others = set(given).difference(used, _REFUSED_IN_DERIVING, ["source"])
     yield from _without_weights(given, "source", *sorted(others))
-    form = given["--as"].value if "--as" in given else None
-    if form != "huggingface":
-        yield _among(given, "--model"), "it goes with --as huggingface"
-    if form not in ("huggingface", "unified"):
-        yield _among(given, "--part-size"), "only --as huggingface and --as unified have parts"
 
 
 def _show(given: Given) -> Unused:
     if "--steps" in given:
-        yield _among(given, "--step", "--param", "--rank", "--svg"), "--steps lists every save"
+        others = "--step", "--rank", "--svg", *(() if "--stats" in given else ["--param"])
+        yield _among(given, *others), "--steps lists every save"
     if "--stats" in given:
         yield _among(given, "--rank", "--svg"), "--stats reports on whole tensors"
-    if _among(given, "--steps", "--stats"):
-        yield _among(given, "--config"), "what is listed does not depend on the job"
     yield from _without_weights(given, "source", *_FOR_RUNS)
     yield from _verbose_json(given)
     yield from _without_yaml(given, "source")
@@ -66,6 +64,8 @@ def _degrees(given: Given) -> Unused:
 
 
 def _validate(given: Given) -> Unused:
+    if "--resumes" in given:
+        return
     flags = _among(given, *_FOR_RUNS, "--allow-missing", "--deep", *_FOR_COPYING)
     if flags and "--pre-commit" not in given and all(map(_lacks_weights, given.get("paths", ()))):
         yield flags, "there are no weights to check"
@@ -77,7 +77,7 @@ def _diff(given: Given) -> Unused:
         yield _among(given, "--verbose"), "--values always lists every tensor that differs"
         return
     yield (
-        _among(given, "--fused", "--names", "--model-option", *_FOR_COPYING),
+        _among(given, "--names", "--model-option", *_FOR_COPYING),
         "only --values reads the tensors",
     )
     yield from _verbose_json(given)

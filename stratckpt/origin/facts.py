@@ -7,7 +7,6 @@ from typing import Any
 from stratckpt.checkpoint.counters import GLOBAL_STEP, whole_number
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
-from stratckpt.jobs import keys
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Model, Trainer, huggingface
@@ -92,7 +91,7 @@ def origin_of(
     model, shown_by = _model(known, job, checkpoint.recorded if checkpoint else {}, trainer)
     if checkpoint:
         optimizer = _optimizer_of(checkpoint, trainer)
-        batch_size = keys.read_batch_size(job.config, degrees.parallelism) if job else None
+        batch_size = job.batch_size(degrees.parallelism) if job else None
         position = Position.of(checkpoint, trainer, optimizer, batch_size)
     else:
         optimizer, position = Optimizer.shown_by(outline.owners), Position()

@@ -1,12 +1,15 @@
-"""Writing a strategy or group file in either encoding, and warning of what is lost."""
+"""Writing a strategy or group file in either encoding, unless that would change a layout."""
 
 from collections import Counter
+from collections.abc import Collection, Iterator
 from typing import Literal
 
 from stratckpt.errors import StratckptError, warn
+from stratckpt.findings import Problem
+from stratckpt.risks import Risk
 from stratckpt.storage.location import STANDARD_STREAM, Location
 from stratckpt.strategy import json, protobuf
-from stratckpt.strategy.files import GroupFile, StrategyFile
+from stratckpt.strategy.files import UNKNOWN_FIELDS, GroupFile, StrategyFile
 from stratckpt.text import counted, some
 
 Encoding = Literal["json", "protobuf"]
@@ -30,40 +33,60 @@ def encoding_for(output: Location, asked: str | None, for_a_pipe: Encoding) -> E
     return "json" if asked == "json" else "protobuf"
 
 
-def encode(file: StrategyFile | GroupFile, encoding: Encoding, *, pretty: bool = False) -> bytes:
+def encode(
+    file: StrategyFile | GroupFile,
+    encoding: Encoding,
+    accepted: Collection[Risk] = (),
+    *,
+    pretty: bool = False,
+    are_maps_fitted: bool = False,
+) -> bytes:
+    """`are_maps_fitted` says that real shapes have shown which tensor maps are nested."""
+    for problem in _losses(file, encoding, are_maps_fitted):
+        Risk.LOST_LAYOUTS.refuse(problem, accepted)
     if isinstance(file, GroupFile):
         if encoding == "protobuf":
             return protobuf.encode_groups(file)
         _require_distinct([group.name for group in file.groups], file.path)
         return json.encode_groups(file, pretty=pretty)
+    _note_shapes(file, encoding)
     if encoding == "protobuf":
-        _note_protobuf_losses(file)
         return protobuf.encode_strategy(file)
-    _note_json_losses(file)
+    _require_distinct([parameter.name for parameter in file.parameters], file.path)
     return json.encode_strategy(file, pretty=pretty)
 
 
-def _note_protobuf_losses(file: StrategyFile) -> None:
-    if file.json_only:
-        warn(f"protobuf has no place for {some(list(file.json_only), 5)}; left out")
-    if shaped := [spec for _, spec in file.parameters if spec.tensor_shape is not None]:
-        warn(f"protobuf has no place for {counted(len(shaped), 'tensor shape')}; left out")
-        by_layout = {operator.parameter for operator in file.operators if not operator.cuts}
-        if flat := [
-            n for _, (n, s) in file.staged_parameters() if n in by_layout and not s.is_nested
-        ]:
-            warn(
-                f"JSON may have flattened nested maps, as of {some(flat, 1)}, which stay flat; "
-                "`convert --shapes-from RUN` nests them again"
-            )
+def _losses(
+    file: StrategyFile | GroupFile, encoding: Encoding, are_maps_fitted: bool
+) -> Iterator[Problem]:
+    """What a loader would miss, or read otherwise, in the other encoding."""
+    if file.has_unknown_fields:
+        yield Problem(f"{UNKNOWN_FIELDS}, and the output would lack them", file.path)
+    if isinstance(file, GroupFile):
+        return
+    if encoding == "json":
+        repeats = Counter(operator.name for operator in set(file.operators))
+        if rivals := sorted(name for name, count in repeats.items() if count > 1):
+            message = f"JSON holds one operator of each name, and those named {some(rivals)} differ"
+            yield Problem(message, file.path)
+        return
+    if sections := [name for name, section in file.json_only.items() if section]:
+        yield Problem(f"protobuf has no place for {some(sections, 5)}", file.path)
+    by_layout = {operator.parameter for operator in file.operators if not operator.cuts}
+    doubtful = (item for _, item in file.staged_parameters() if item.name in by_layout)
+    if flat := [name for name, spec in doubtful if spec.may_be_flattened and not are_maps_fitted]:
+        message = (
+            f"JSON may have flattened the nested map of {some(flat, 1)}, which would stay flat"
+        )
+        yield Problem(message, file.path, hint="`convert --shapes-from RUN` nests it again")
 
 
-def _note_json_losses(file: StrategyFile) -> None:
-    _require_distinct([parameter.name for parameter in file.parameters], file.path)
-    repeats = Counter(operator.name for operator in file.operators)
-    if repeated := [name for name, count in repeats.items() if count > 1]:
-        warn(f"JSON holds one operator of each name; keeping the last of {some(repeated)}")
-    if shapeless := [spec for _, spec in file.parameters if spec.tensor_shape is None]:
+def _note_shapes(file: StrategyFile, encoding: Encoding) -> None:
+    """Only JSON has shapes. No layout depends on them."""
+    shapeless = [spec for _, spec in file.parameters if spec.tensor_shape is None]
+    if encoding == "protobuf" and (shaped := len(file.parameters) - len(shapeless)):
+        warn(f"protobuf has no place for {counted(shaped, 'tensor shape')}; left out")
+    elif encoding == "json" and shapeless:
         nested = any(spec.is_nested for spec in shapeless)
         warn(
             f"no tensor_shape for {counted(len(shapeless), 'layout')}, which MindSpore's compiler "

@@ -13,6 +13,7 @@ from stratckpt.text import counted
 
 TABLE_LOOKUPS = ("Gather", "GatherV2", "SparseGatherV2", "EmbeddingLookup")
 PIPELINE_LINKS = ("Send", "Receive")
+UNKNOWN_FIELDS = "it has fields that MindSpore 2.10 does not define"
 
 _STAGE_PREFIX = re.compile(r"([0-9]{1,7})-(.+)", re.DOTALL)
 _RANK_IN_NAME = re.compile(r"rank_?([0-9]{1,7})")
@@ -50,6 +51,7 @@ class StrategyFile:
     """In a merged file, each name starts with its stage and a hyphen."""
     json_only: Mapping[str, Any] = field(default_factory=dict)
     """The operator dialect's sections that have no protobuf form."""
+    has_unknown_fields: bool = False
 
     @property
     def rank(self) -> int | None:
@@ -94,6 +96,7 @@ class GroupFile:
     groups: tuple[Group, ...]
     restore_ranks: tuple[int, ...] | None
     """None in files from before MindSpore 1.6."""
+    has_unknown_fields: bool = False
 
 
 def rank_in(file_name: str) -> int | None:

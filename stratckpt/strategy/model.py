@@ -14,8 +14,9 @@ from stratckpt.core.mesh import LayoutError
 from stratckpt.core.names import is_accumulator, parameter_of
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, Problem
+from stratckpt.risks import Risk
 from stratckpt.storage.location import Location
-from stratckpt.strategy.files import LayoutItem, Operator, StrategyFile
+from stratckpt.strategy.files import UNKNOWN_FIELDS, LayoutItem, Operator, StrategyFile
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import counted, numbered
 
@@ -189,6 +190,12 @@ class Strategy:
     def require_whole(self) -> "Strategy":
         """Raise unless this is a sound strategy for an entire job."""
         self.require_sound()
+        for file in (file for file in self.files if file.has_unknown_fields):
+            raise Problem(
+                f"{UNKNOWN_FIELDS}, which may change a layout",
+                file.path,
+                hint=f"to drop them, convert it with --accept {Risk.LOST_LAYOUTS.value}",
+            ).error()
         for problem in self.missing_stages():
             raise problem.error()
         return self

@@ -8,7 +8,14 @@ from stratckpt.errors import warn
 from stratckpt.findings import FormatError, SchemaError
 from stratckpt.storage.location import Location
 from stratckpt.strategy.descriptors import message_class
-from stratckpt.strategy.files import Group, GroupFile, LayoutItem, Operator, StrategyFile
+from stratckpt.strategy.files import (
+    UNKNOWN_FIELDS,
+    Group,
+    GroupFile,
+    LayoutItem,
+    Operator,
+    StrategyFile,
+)
 from stratckpt.strategy.spec import LayoutSpec
 
 _STRATEGY = "mindspore.straspb.ParallelStrategyMap"
@@ -23,6 +30,7 @@ _SAVE_AGAIN = "copy or save the file again"
 
 def decode_strategy(data: bytes, path: Location) -> StrategyFile:
     message = _parse(_STRATEGY, data, path)
+    has_unknown = _drop_unknown_fields(message, path)
     operators = tuple(
         Operator(
             _name(item.node_name, path),
@@ -39,7 +47,9 @@ def decode_strategy(data: bytes, path: Location) -> StrategyFile:
         if key not in specs:
             specs[key] = _decode_layout(item.parallel_layouts, name, path)
         parameters.append(LayoutItem(name, specs[key]))
-    return StrategyFile(path, message.current_stage, operators, tuple(parameters))
+    return StrategyFile(
+        path, message.current_stage, operators, tuple(parameters), has_unknown_fields=has_unknown
+    )
 
 
 def encode_strategy(file: StrategyFile) -> bytes:
@@ -61,7 +71,8 @@ def decode_groups(data: bytes, path: Location) -> GroupFile:
         for item in message.parallel_group_item
     )
     has_list = message.HasField("ckpt_restore_rank_list")
-    return GroupFile(path, groups, tuple(message.ckpt_restore_rank_list.dim) if has_list else None)
+    ranks = tuple(message.ckpt_restore_rank_list.dim) if has_list else None
+    return GroupFile(path, groups, ranks, _drop_unknown_fields(message, path))
 
 
 def encode_groups(file: GroupFile) -> bytes:
@@ -90,11 +101,16 @@ def _parse(type_name: str, data: bytes, path: Location) -> Any:
     ]
     if missing:
         raise SchemaError(missing, where=path, hint=_SAVE_AGAIN)
+    return message
+
+
+def _drop_unknown_fields(message: Any, path: Location) -> bool:
+    """Returns whether there were any. Such a file may be looked at, but nothing is made from it."""
     size = len(message.SerializePartialToString())
     message.DiscardUnknownFields()
-    if len(message.SerializePartialToString()) < size:
-        warn(f"{path}: ignoring fields that MindSpore 2.10 does not define")
-    return message
+    if has_unknown := len(message.SerializePartialToString()) < size:
+        warn(f"{path}: {UNKNOWN_FIELDS}")
+    return has_unknown
 
 
 def _name(value: str | bytes, path: Location) -> str:

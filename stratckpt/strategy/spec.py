@@ -140,6 +140,11 @@ class LayoutSpec:
         for ndim in range(self.ndim - 1, 0, -1):
             yield from self._groupings(ndim)
 
+    @property
+    def may_be_flattened(self) -> bool:
+        """Whether JSON could have made this entry from one with a nested map."""
+        return any(way.is_nested for way in self.readings() if way is not self)
+
     def _groupings(self, ndim: int) -> Iterator["LayoutSpec"]:
         shape = self.tensor_shape
         if self.is_nested or shape is None or len(shape) != self.ndim or not 0 < ndim < self.ndim:

@@ -53,7 +53,7 @@ class Checks(Generic[Subject]):
 
         def add(check: Check[Subject]) -> Check[Subject]:
             name = check.__name__.replace("_", "-")
-            self._checks.append((_register(code, name, severity, check.__doc__ or ""), check))
+            self._checks.append((register(code, name, severity, check.__doc__ or ""), check))
             return check
 
         return add
@@ -65,14 +65,17 @@ class Checks(Generic[Subject]):
 
 def fault_rule(code: str, fault: Fault, text: str, severity: Severity = ERROR) -> None:
     """A rule for what the readers find on their own way, so that all commands agree."""
-    _BY_FAULT[fault] = _register(code, fault.name.lower().replace("_", "-"), severity, text)
+    _BY_FAULT[fault] = register(code, fault.name.lower().replace("_", "-"), severity, text)
 
 
 def finding_for(problem: Problem) -> Finding:
     return _BY_FAULT[problem.fault or Fault.UNREADABLE].finding(problem)
 
 
-def _register(code: str, name: str, severity: Severity, text: str) -> Rule:
+def register(code: str, name: str, severity: Severity, text: str) -> Rule:
     summary, _, explanation = cleandoc(text).partition("\n\n")
     RULES[code] = Rule(code, name, severity, summary, " ".join(explanation.split()))
     return RULES[code]
+
+
+_register = register

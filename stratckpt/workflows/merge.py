@@ -1,6 +1,6 @@
 """`merge`: per-stage strategies into one file, or a run's shards into whole tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from stratckpt.checkpoint.assembly import extra_ranks
 from stratckpt.errors import StratckptError
@@ -13,6 +13,7 @@ from stratckpt.planning.plan import note_strings
 from stratckpt.planning.targeting import Targeting
 from stratckpt.record.provenance import header_notes
 from stratckpt.results.written import Written
+from stratckpt.risks import Risk
 from stratckpt.storage.location import Location, noted_inputs
 from stratckpt.strategy.encoding import encode, encoding_for
 from stratckpt.strategy.files import PIPELINE_LINKS
@@ -27,7 +28,13 @@ from stratckpt.writing.sequence import Execution, write
 
 
 def merge_strategies(
-    sources: Sequence[Location], output: Location, asked: str | None, *, pretty: bool, force: bool
+    sources: Sequence[Location],
+    output: Location,
+    asked: str | None,
+    *,
+    pretty: bool,
+    force: bool,
+    accepted: Collection[Risk],
 ) -> Written:
     _refuse_weights(sources, output, asked)
     strategy = load_strategy(*sources, replacing=output if force else None).require_whole()
@@ -39,7 +46,9 @@ def merge_strategies(
         path.resolve() for path in (*sources, *(f.path for f in strategy.files))
     }
     sparing = [p for p in noted_inputs() if not is_used and p.resolve() == output.resolve()]
-    return save_strategy(strategy, output, asked, pretty=pretty, force=force, sparing=sparing)
+    return save_strategy(
+        strategy, output, asked, pretty=pretty, force=force, sparing=sparing, accepted=accepted
+    )
 
 
 def save_strategy(
@@ -50,9 +59,10 @@ def save_strategy(
     pretty: bool = False,
     force: bool,
     sparing: Sequence[Location] = (),
+    accepted: Collection[Risk] = (),
 ) -> Written:
     merged = strategy.merged()
-    data = encode(merged, encoding_for(output, asked, "json"), pretty=pretty)
+    data = encode(merged, encoding_for(output, asked, "json"), accepted, pretty=pretty)
     save_document(output, data, force=force, sparing=sparing)
     summary = f"{counted(len(strategy.stages), 'stage')}, {merged.summary}"
     return Written((output.public,), len(data), summary)

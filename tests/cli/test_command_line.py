@@ -61,7 +61,7 @@ def test_debug_shows_a_traceback_wherever_it_stands(position):
         (["show", RUN], ["--force"]),
         (["show", RUN], ["--devices", "8"]),
         (["show", RUN, "--stats"], ["--rank", "1"]),
-        (["show", RUN, "--steps"], ["--config", EXAMPLES / "qwen3_moe/job.yaml"]),
+        (["show", RUN, "--steps"], ["--param", "*"]),
         (["show", RUN, "--format", "json"], ["--verbose"]),
         (["validate", STRATEGIES], ["--deep"]),
         (["diff", RUN, FILE], ["--step-b", "120"]),
@@ -75,15 +75,11 @@ def test_debug_shows_a_traceback_wherever_it_stands(position):
         (["merge", "--weights", RUN, "-o", "w.ckpt", "--force"], ["--pretty"]),
     ],
 )
-def test_an_option_that_does_not_apply_only_adds_a_warning(args, unused, tmp_path, monkeypatch):
+def test_an_option_that_does_not_apply_is_a_usage_error(args, unused, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    without = cli(*args, code=None)
-    outcome = cli(*args, *unused, code=without.code)
-    assert without.code < 2
-    assert "no effect" not in without.err
-    assert outcome.err.startswith(f"warning: {unused[0]} has no effect: ")
-    assert outcome.err.count("no effect") == 1
-    assert outcome.out == without.out
+    fails(*args, *unused, saying=[f"{unused[0]} has no effect: ", f"leave out {unused[0]}"])
+    assert not list(tmp_path.iterdir())
+    assert cli(*args, code=None).code < 2
 
 
 def test_options_that_apply_get_no_warning(tmp_path):

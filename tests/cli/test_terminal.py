@@ -101,7 +101,7 @@ def test_small_commands_load_no_library_that_they_can_do_without(args, also_unlo
     command = [sys.executable, "-v", *PROGRAM[1:], *args]
     result = subprocess.run(command, capture_output=True, text=True, env=PLAIN, check=True)
     loaded = set(re.findall(r"^import '([\w.]+)'", result.stderr, re.MULTILINE))
-    slow = {"pydantic", "rich.console", "jsonschema", "numpy", "ruamel.yaml", "botocore", "dask"}
+    slow = {"pydantic", "rich.console", "jsonschema", "numpy", "yaml", "botocore", "dask"}
     assert "typer" in loaded
     assert loaded & (slow | also_unloaded) == set()
 

@@ -188,8 +188,15 @@ def test_a_weights_layout_in_a_later_stage():
     weight = outcome.json["inputs"][1]
     assert (weight["dev_matrix"], weight["tensor_map"]) == ([2, 1, 4], [0, 1])
     assert (weight["slice_shape"], weight["mirror_group"]) == ([16, 32], [9, 13])
-    assert "gradients_mean" in outcome.err
     assert "no strategy file is written" in outcome.err
+
+
+@pytest.mark.parametrize(
+    "setting", [{"context": {"enable_parallel_optimizer": True}}, {"prim_attrs": {"own": 1}}]
+)
+def test_a_setting_that_is_not_modelled_is_refused(setting):
+    case = {"op": "MatMul", "shapes": [[16, 32], [32, 64]], "strategy": [[2, 1], [1, 4]]}
+    assert "is not modelled" in ask("op", case | {"devices": 8} | setting, code=2).said
 
 
 def test_every_recorded_operator_has_a_text_report_that_fits():

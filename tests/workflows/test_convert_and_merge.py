@@ -78,9 +78,39 @@ def test_a_manual_split_gets_its_ranks_own_shape(tmp_path):
     assert (tmp_path / "s.json").read_bytes() == (special / "manual_split_rank_0.json").read_bytes()
 
 
-def test_what_protobuf_cannot_carry_is_reported(tmp_path):
-    dialect = RUNS["special"] / "operator_strategies_layouts.json"
-    assert "parallel_layout_value_item" in cli("convert", dialect, "-o", tmp_path / "s.ckpt").err
+def test_what_protobuf_cannot_carry_is_refused_until_accepted(tmp_path):
+    words = "convert", RUNS["special"] / "operator_strategies_layouts.json", "-o", tmp_path / "s.pb"
+    fails(*words, saying=["parallel_layout_value_item", "--accept LOS004"])
+    assert not list(tmp_path.iterdir())
+    assert "accepted LOS004" in cli(*words, "--accept", "lost-layouts").err
+
+
+def test_a_map_that_json_flattened_is_not_written_flat(tmp_path):
+    run = RUNS["dp2_mp4_nested"]
+    words = "convert", next((run / "strategy_json").iterdir()), "-o", tmp_path / "s.ckpt"
+    fails(*words, saying=["flattened", "--shapes-from RUN"])
+    cli(*words, "--shapes-from", run)
+
+
+@pytest.mark.parametrize("cuts", [2, 4])
+def test_operators_of_one_name_become_json_only_if_they_are_equal(cuts, tmp_path):
+    message = STRATEGY(current_stage=1)
+    for dim in (2, cuts):
+        strategy = {"stage": 0, "parallel_strategy": [{"dim": [dim]}]}
+        message.parallel_strategy_item.add(node_name="ReLU_w", parallel_strategys=strategy)
+    (path := tmp_path / "s.ckpt").write_bytes(message.SerializeToString())
+    outcome = cli("convert", path, "-o", tmp_path / "s.json", code=0 if cuts == 2 else 2)
+    assert ("ReLU_w differ" in outcome.said) == (cuts != 2)
+
+
+def test_nothing_is_made_from_a_strategy_with_unknown_fields(tmp_path):
+    run, path = RUNS["dp2_mp4_opt"], tmp_path / "later.ckpt"
+    path.write_bytes((run / "strategy/ckpt_strategy_rank_0.ckpt").read_bytes() + b"\x78\x01")
+    assert "does not define" in cli("show", path).err
+    fails("reshard", run, "--to", path, "-o", tmp_path / "out", saying="may change a layout")
+    fails("convert", path, "-o", tmp_path / "known.ckpt", saying="--accept LOS004")
+    cli("convert", path, "-o", tmp_path / "known.ckpt", "--accept", "LOS004")
+    cli("reshard", run, "--to", tmp_path / "known.ckpt", "--dry-run")
 
 
 def test_a_group_file_survives_the_round_trip(tmp_path):

@@ -14,10 +14,22 @@ from stratckpt.operators.family import REPEATS_LAST, OperatorFamily
 from stratckpt.operators.infer import family_of, suggestion
 from stratckpt.operators.names import Naming
 from stratckpt.storage.documents import check_schema
-from stratckpt.text import counted
+from stratckpt.text import counted, some
 
 _SCHEMA = "infer-op"
 _MODELLED_CONTEXT = {"pipeline_stages", "enable_alltoall", "search_mode"}
+_IDLE_CONTEXT = """gradients_mean gradient_fp32_sync loss_repeated_mean parameter_broadcast
+    all_reduce_fusion_config comm_fusion force_fp32_communication pipeline_result_broadcast
+    strategy_ckpt_save_file group_ckpt_save_file dump_local_norm dump_local_norm_path
+    dump_device_local_norm""".split()
+"""Settings that concern gradients, fusion of collectives or files, and so change no layout."""
+_IDLE_PRIM_ATTRS = (
+    "recompute",
+    "recompute_comm_op",
+    "slice_activation",
+    "fusion",
+    "side_effect_mem",
+)
 
 
 @dataclass(frozen=True)
@@ -48,8 +60,7 @@ def read_operator_case(document: Any, where: object, *, hashed: bool = True) -> 
     for key in ("weights", "int_inputs"):
         if max(document.get(key, ()), default=-1) >= len(call.shapes):
             raise CaseError(f"{key} is {document[key]}, for {counted(len(call.shapes), 'shape')}")
-    if ignored := sorted(context.keys() - _MODELLED_CONTEXT):
-        warn(f"the result does not take these context settings into account: {', '.join(ignored)}")
+    _refuse_others("context", context, {*_MODELLED_CONTEXT, *_IDLE_CONTEXT})
     if "save" in document:
         warn(f'no strategy file is written to {document["save"]}; "saved" shows what it would hold')
     search = Search(
@@ -76,8 +87,15 @@ def _attributes(document: Mapping[str, Any], family: type[OperatorFamily]) -> di
     if family.attributes is not None and (unknown := sorted(attrs.keys() - known)):
         raise CaseError(f"{op} has no attribute {unknown[0]!r}", hint=suggestion(unknown[0], known))
     added = document.get("prim_attrs", {})
-    if ignored := sorted(added.keys() - known):
-        warn(f"the result does not take these prim_attrs into account: {', '.join(ignored)}")
+    _refuse_others("prim_attrs", added, {*known, *_IDLE_PRIM_ATTRS})
     # A named attribute wins, so that a flag can override a case file's constant.
     constants = dict(zip(family.constants, extra, strict=False))
     return {**constants, **attrs, **{key: value for key, value in added.items() if key in known}}
+
+
+def _refuse_others(section: str, given: Mapping[str, Any], allowed: set[str]) -> None:
+    if others := sorted(given.keys() - allowed):
+        raise CaseError(
+            f"{section} has {some(others)}, which may change the result and is not modelled",
+            hint=suggestion(others[0], allowed) or "remove it, if it makes no difference here",
+        )

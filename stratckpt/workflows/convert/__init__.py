@@ -9,6 +9,7 @@ from pathlib import Path
 from stratckpt.errors import StratckptError
 from stratckpt.launching.sources import read_outline
 from stratckpt.options import Reading
+from stratckpt.record.unfinished import unfinished_problem
 from stratckpt.results.written import Written
 from stratckpt.storage.location import STANDARD_STREAM, Location, locate
 from stratckpt.strategy.encoding import Encoding
@@ -16,7 +17,6 @@ from stratckpt.weights.files import weight_format_for
 from stratckpt.weights.index import WeightFormat
 from stratckpt.weights.kinds import FileKind, kind_of_file
 from stratckpt.workflows.convert import strategies, weights
-from stratckpt.writing.provenance import unfinished_problem
 from stratckpt.writing.safety import require_disjoint
 from stratckpt.writing.sequence import Execution
 
@@ -72,7 +72,7 @@ class Converter:
 
     def _encoder(self) -> strategies.Encoder:
         shapes = read_outline(self.shapes_from) if self.shapes_from else None
-        return strategies.Encoder(shapes, self.pretty, self.force)
+        return strategies.Encoder(shapes, self.pretty, self.force, self.reading.accepted)
 
     def _rewriter(self, file_format: WeightFormat) -> weights.Rewriter:
         return weights.Rewriter(file_format, self.reading, self.force, self.execution)

@@ -1,7 +1,7 @@
 """Strategy and group files, between JSON and protobuf."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from stratckpt.checkpoint.model import Checkpoint
@@ -13,6 +13,7 @@ from stratckpt.findings import Severity
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
 from stratckpt.results.written import Written
+from stratckpt.risks import Risk
 from stratckpt.storage.documents import read_document
 from stratckpt.storage.location import Location
 from stratckpt.strategy.encoding import Encoding, encode, encoding_for
@@ -34,6 +35,7 @@ class Encoder:
     shapes: Outline | None
     pretty: bool
     force: bool
+    accepted: Collection[Risk]
 
     def convert_file(self, source: Location, output: Location, asked: str | None) -> Written:
         data = read_document(source)
@@ -76,7 +78,8 @@ class Encoder:
     def _encode(self, file: StrategyFile | GroupFile, encoding: Encoding) -> bytes:
         if self.shapes and isinstance(file, StrategyFile):
             file = with_shapes(file, self.shapes)
-        return encode(file, encoding, pretty=self.pretty)
+        are_fitted = self.shapes is not None
+        return encode(file, encoding, self.accepted, pretty=self.pretty, are_maps_fitted=are_fitted)
 
 
 def _note_errors(source: Location, files: Sequence[StrategyFile | GroupFile]) -> None:
