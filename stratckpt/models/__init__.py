@@ -1,6 +1,7 @@
-"""What stratckpt knows of particular networks. Each family is one file of data in `families/`."""
+"""What stratckpt knows of particular networks. Each family is one file in `families/`."""
 
-from stratckpt.models.family import Family, Trainer, Weight
+from stratckpt.models.family import Family, Weight
+from stratckpt.models.forward import Trainer
 from stratckpt.models.model import NAMING_OPTIONS, ROW_ORDER_OPTIONS, Model, Parameter
 
 __all__ = [

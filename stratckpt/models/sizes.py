@@ -1,10 +1,12 @@
 """A model's lengths, from the keys of a job's YAML or of config.json."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from stratckpt.errors import StratckptError
+
+Length = Callable[["Sizes"], int]
 
 _LIMITS = {"num_hidden_layers": 4096, "num_nextn_predict_layers": 64, "num_experts": 1 << 14}
 _ALIASES = {
@@ -16,13 +18,17 @@ _ALIASES = {
     "num_experts": "n_routed_experts num_local_experts expert_num num_moe_experts",
     "moe_intermediate_size": "moe_ffn_hidden_size",
     "n_shared_experts": "shared_expert_num",
-    "num_nextn_predict_layers": "mtp_depth mtp_num_layers",
+    "num_nextn_predict_layers": "mtp_depth mtp_num_layers num_mtp_layers",
+    "qk_rope_head_dim": "qk_pos_emb_head_dim",
     "qkv_has_bias": "add_qkv_bias attention_bias",
     "qk_layernorm": "use_qk_norm",
     "params_dtype": "param_init_type",
+    "rms_norm_eps": "layernorm_epsilon",
     "rope_theta": "theta rotary_base",
     "routed_scaling_factor": "moe_router_topk_scaling_factor",
     "num_experts_per_tok": "moe_router_topk",
+    "n_group": "moe_router_num_groups",
+    "topk_group": "moe_router_group_topk",
 }
 _USUAL_KEYS = {alias: key for key, aliases in _ALIASES.items() for alias in aliases.split()}
 
@@ -32,20 +38,22 @@ class UnknownSizeError(StratckptError):
 
 
 def usual_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """With one spelling for each. Of two spellings the later wins, as a YAML does over a JSON."""
-    usual = {_USUAL_KEYS.get(key, key): value for key, value in keys.items()}
-    is_gated_silu = usual.get("hidden_act") in ("swiglu", "fusedswiglu")  # As MindFormers has it.
-    return usual | {"hidden_act": "silu"} if is_gated_silu else usual
+    """`keys`, with one spelling for each. Of two spellings the later wins."""
+    return {_USUAL_KEYS.get(key, key): value for key, value in keys.items()}
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Each property raises `UnknownSizeError` if the keys do not give it."""
+    """Lengths by name. Each raises `UnknownSizeError` if the keys do not give it."""
 
     keys: Mapping[str, Any]
+    own: Mapping[str, Length] = field(default_factory=dict)
+    """The lengths that only one family has."""
 
     def __getitem__(self, name: str) -> int:
-        value: int = getattr(self, name)
+        if name.isdecimal():
+            return int(name)
+        value: int = self.own[name](self) if name in self.own else getattr(self, name)
         return value
 
     def of(self, key: str, default: int | None = None) -> int:
@@ -100,7 +108,7 @@ class Sizes:
 
     @property
     def ffn(self) -> int:
-        """Legacy Llama may give a rule instead of a length."""
+        """The width of a dense MLP. Legacy Llama may give a rule instead of a length."""
         if self.keys.get("intermediate_size") is not None or "multiple_of" not in self.keys:
             return self.of("intermediate_size")
         factor, unit = self.keys.get("ffn_dim_multiplier"), max(self.of("multiple_of"), 1)
@@ -124,23 +132,3 @@ class Sizes:
     @property
     def q_latent(self) -> int:
         return self.of("q_lora_rank")
-
-    @property
-    def kv_latent(self) -> int:
-        return self.of("kv_lora_rank")
-
-    @property
-    def kv_latent_and_rope(self) -> int:
-        return self.kv_latent + self.of("qk_rope_head_dim")
-
-    @property
-    def mla_q(self) -> int:
-        return self.heads * (self.of("qk_nope_head_dim") + self.of("qk_rope_head_dim"))
-
-    @property
-    def mla_kv(self) -> int:
-        return self.heads * (self.of("qk_nope_head_dim") + self.of("v_head_dim"))
-
-    @property
-    def mla_v(self) -> int:
-        return self.heads * self.of("v_head_dim")

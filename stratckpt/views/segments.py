@@ -7,17 +7,16 @@ follows `gate` in each row. The pynative trainer has the same elements as `[E, H
 from collections.abc import Iterator, Mapping, Sequence
 
 from stratckpt.checkpoint.model import Tensor
-from stratckpt.core.box import Box, Shape
+from stratckpt.core.box import Box
 from stratckpt.errors import StratckptError
 from stratckpt.models import Model, Parameter
-from stratckpt.models.huggingface import segments_of
-from stratckpt.views.building import joined, permuted, renamed, sliced, split, transposed
+from stratckpt.models.huggingface import segments_of, tensors_of
+from stratckpt.views.building import cast, joined, permuted, renamed, sliced, split, transposed
+from stratckpt.weights.dtypes import BY_CODE
 
 
-def shapes_of(parameter: Parameter, model: Model) -> dict[str, Shape]:
-    """Of all the tensors that it joins, by name."""
-    experts = range(model.sizes.experts if parameter.weight.is_routed else 1)
-    return {n: shape for e in experts for n, shape in segments_of(parameter, model, e).items()}
+def shapes_of(parameter: Parameter, model: Model) -> dict[str, tuple[int, ...]]:
+    return dict(tensors_of(parameter, model))
 
 
 def default_groups(parameter: Parameter, model: Model) -> int:
@@ -25,9 +24,9 @@ def default_groups(parameter: Parameter, model: Model) -> int:
 
 
 def assembled(parameter: Parameter, model: Model, tensors: Mapping[str, Tensor]) -> Tensor:
-    """In MindFormers' default row order. The segments' shapes have been checked."""
-    name = parameter.name
-    if len({tensors[segment].dtype for segment in shapes_of(parameter, model)}) > 1:
+    """A parameter, in the default row order, from `tensors` whose shapes have been checked."""
+    name, dim = parameter.name, parameter.weight.joined_dim
+    if len({tensors[segment].dtype for segment, _ in tensors_of(parameter, model)}) > 1:
         raise StratckptError(
             f"{name}: the tensors that it joins have different types",
             hint="cast the model first, with --as huggingface and --dtype",
@@ -41,8 +40,12 @@ def assembled(parameter: Parameter, model: Model, tensors: Mapping[str, Tensor])
         matrices = [joined(name, list(map(transposed, segments(e))), dim=1) for e in experts]
         return _stacked(name, matrices, len(parameter.shape))
     first, *others = segments(0)
+    if parameter.weight.is_table:
+        first = cast(first, BY_CODE["I32"])
     groups = _checked(default_groups(parameter, model), parameter, model)
-    return joined(name, [first, *others], groups=groups) if others else renamed(first, name)
+    return (
+        joined(name, [first, *others], dim=dim, groups=groups) if others else renamed(first, name)
+    )
 
 
 def taken_apart(
@@ -50,8 +53,10 @@ def taken_apart(
 ) -> Iterator[Tensor]:
     """The inverse of `assembled`, for a tensor whose fused rows are in `groups` groups."""
 
+    dim = parameter.weight.joined_dim
+
     def lengths(expert: int) -> dict[str, int]:
-        return {name: shape[0] for name, shape in segments_of(parameter, model, expert).items()}
+        return {name: shape[dim] for name, shape in segments_of(parameter, model, expert).items()}
 
     if parameter.weight.is_routed:
         last = len(tensor.shape) - 1
@@ -61,7 +66,7 @@ def taken_apart(
     elif len(parameter.weight.rows) == 1:
         yield renamed(tensor, *lengths(0))
     else:
-        yield from split(tensor, lengths(0), groups=_checked(groups, parameter, model))
+        yield from split(tensor, lengths(0), dim=dim, groups=_checked(groups, parameter, model))
 
 
 def restacked(tensor: Tensor, experts: int, ndim: int) -> Tensor:

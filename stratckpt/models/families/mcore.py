@@ -1,15 +1,12 @@
 """The weights that all of MindFormers' MCore networks share."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import reduce
 
 from stratckpt.models.family import Weight
 
-DEFAULTS = {
-    "use_interleaved_weight_layout_mlp": True,
-    "rope_theta": 10000.0,
-    "rms_norm_eps": 1e-6,
-    "hidden_act": "silu",
-}
+OPTIONS = {"use_interleaved_weight_layout_mlp": True}
 
 
 def norm(name: str, source: str, length: str = "hidden", when: str = "") -> Weight:
@@ -28,20 +25,38 @@ def gated_mlp(name: str, source: str, length: str, *, is_cut: bool) -> tuple[Wei
             mp_dim=0 if is_cut else None,
             groups=length,
             grouped_per_rank_when="!use_interleaved_weight_layout_mlp !pynative",
+            is_quantized=True,
         ),
         Weight(
             f"{name}.linear_fc2.weight",
             {f"{source}.down_proj.weight": "hidden"},
             length,
             mp_dim=1 if is_cut else None,
+            is_quantized=True,
         ),
     )
 
 
-def counter(name: str, when: str) -> Weight:
+def counter(name: str, when: str, length: str = "experts") -> Weight:
+    """A statistic that the trainer keeps, and does not train."""
     return Weight(
-        name, {"": "experts"}, when=when, on_expert_mesh=True, is_trained=False, float32_when=""
+        name,
+        {"": length},
+        when=when,
+        on_expert_mesh=length == "experts",
+        fsdp_ignores=True,
+        is_trained=False,
+        float32_when="",
     )
+
+
+def renamed(weights: Iterable[Weight], names: Mapping[str, str]) -> list[Weight]:
+    """`weights`, with these substitutions in the names of Hugging Face's tensors."""
+
+    def substituted(name: str) -> str:
+        return reduce(lambda text, pair: text.replace(*pair), names.items(), name)
+
+    return [replace(w, rows={substituted(n): rows for n, rows in w.rows.items()}) for w in weights]
 
 
 _FINAL_NORM = norm("decoder.final_layernorm", "model.norm")
@@ -73,6 +88,15 @@ LAYER_NORMS = (
     norm("pre_mlp_layernorm", "post_attention_layernorm"),
 )
 
+MAX_LOGITS = replace(
+    counter(
+        "self_attention.core_attention.max_logits_val",
+        "track_max_attention_logit !pynative",  # The pynative trainer's is not saved.
+        "heads",
+    ),
+    mp_dim=0,
+)
+
 DENSE_MLP = gated_mlp("mlp", "mlp", "ffn", is_cut=True)
 
 ROUTED_EXPERTS = (
@@ -92,6 +116,7 @@ ROUTED_EXPERTS = (
         "hidden",
         is_routed=True,
         on_expert_mesh=True,
+        is_quantized=True,
     ),
     Weight(
         "mlp.experts.weight2",
@@ -99,9 +124,12 @@ ROUTED_EXPERTS = (
         "expert_ffn",
         is_routed=True,
         on_expert_mesh=True,
+        is_quantized=True,
     ),
     counter("mlp.router.fi_accu", "gbs_aux_loss !pynative"),  # Unused and unsaved otherwise.
     counter("mlp.tokens_per_expert", "pynative"),
+    counter("mlp.router.global_tokens_per_expert", "global_aux_loss pynative"),
+    counter("mlp.router.ga_steps", "global_aux_loss pynative", "1"),
 )
 
 MTP = tuple(
@@ -115,6 +143,7 @@ MTP = tuple(
             {"eh_proj.weight": "hidden"},
             "twice_hidden",
             optimizer_shards="not with Muon",
+            unsharded_when="muon",
         ),
     )
 )

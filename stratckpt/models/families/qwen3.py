@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from stratckpt.models.families import mcore
-from stratckpt.models.family import Family, Refusal, Weight
+from stratckpt.models.families import mcore, mcore_keys
+from stratckpt.models.family import Family, Hub, Refusal, Weight
+from stratckpt.models.forward import carried, fixed
 
 _QKV = Weight(
     "self_attention.linear_qkv.weight",
@@ -15,6 +16,7 @@ _QKV = Weight(
     mp_dim=0,
     groups="kv_heads",
     grouped_per_rank_when="use_contiguous_weight_layout_attention !pynative",
+    is_quantized=True,
 )
 PROJECTIONS = (
     _QKV,
@@ -24,10 +26,16 @@ PROJECTIONS = (
         rows={name.replace(".weight", ".bias"): length for name, length in _QKV.rows.items()},
         columns=None,
         when="qkv_has_bias",
+        is_quantized=False,
     ),
     Weight(
-        "self_attention.linear_proj.weight", {"self_attn.o_proj.weight": "hidden"}, "q", mp_dim=1
+        "self_attention.linear_proj.weight",
+        {"self_attn.o_proj.weight": "hidden"},
+        "q",
+        mp_dim=1,
+        is_quantized=True,
     ),
+    mcore.MAX_LOGITS,
 )
 QK_NORMS = (
     mcore.norm("self_attention.q_layernorm", "self_attn.q_norm", "head"),
@@ -35,12 +43,18 @@ QK_NORMS = (
 )
 NO_OUTPUT_BIAS = Refusal("attention_bias", [False], "MindFormers has no parameter for o_proj.bias")
 
+FORWARD = (
+    *mcore_keys.COMMON,
+    *mcore_keys.ORDINARY_LAYERS,
+    *fixed(multi_latent_attention=False),
+    mcore_keys.PlainPositions(),
+)
+
 FAMILY = Family(
     name="qwen3",
     architecture="Qwen3ForCausalLM",
     marks=["self_attention.q_layernorm.weight"],
     defaults={
-        **mcore.DEFAULTS,
         "vocab_size": 151936,
         "hidden_size": 4096,
         "intermediate_size": 22016,
@@ -48,10 +62,19 @@ FAMILY = Family(
         "num_attention_heads": 32,
         "num_key_value_heads": 32,
         "head_dim": 128,
-        "max_position_embeddings": 32768,
+        "qkv_has_bias": False,
+        "tie_word_embeddings": False,
     },
+    options=mcore.OPTIONS,
+    forward=(
+        *FORWARD,
+        carried("num_attention_heads", 32),
+        mcore_keys.activation(),
+        mcore_keys.Window(hub_key="sliding_window", first_sliding_layer=28),
+    ),
+    job=mcore_keys.JOB,
     ends=mcore.ENDS,
     attention=(*mcore.LAYER_NORMS, *PROJECTIONS, *QK_NORMS),
     dense=mcore.DENSE_MLP,
-    refusals=[NO_OUTPUT_BIAS],
+    hub=Hub(refusals=[NO_OUTPUT_BIAS]),
 )

@@ -2,14 +2,34 @@
 
 from dataclasses import replace
 
-from stratckpt.models.families import deepseek_v3, mcore, qwen3
+from stratckpt.models.families import deepseek_v3, mcore, mcore_keys, qwen3
+from stratckpt.models.forward import carried
+
+_DROPPED = """tie_word_embeddings logn training_seqlen embed_layernorm flash_attn base_seqlen
+    share_attention share_ffn""".split()
 
 FAMILY = replace(
     qwen3.FAMILY,
     name="telechat3",
     architecture="Telechat3ForCausalLM",
     marks=["self_attention.linear_qkv.weight"],
-    defaults={**qwen3.FAMILY.defaults, "vocab_size": 131072},
+    defaults={
+        **qwen3.FAMILY.defaults,
+        "vocab_size": 131072,
+        "num_nextn_predict_layers": 0,
+        "qk_layernorm": False,
+    },
+    forward=(
+        *qwen3.FORWARD,
+        carried("num_attention_heads", 32),
+        mcore_keys.activation(),
+        mcore_keys.Window(),
+    ),
+    job=replace(
+        mcore_keys.JOB,
+        ignored=(*mcore_keys.JOB.ignored, *_DROPPED),
+        spellings={**mcore_keys.JOB.spellings, "num_nextn_predict_layers": "mtp_num_layers"},
+    ),
     attention=(
         *mcore.LAYER_NORMS,
         *qwen3.PROJECTIONS,
@@ -17,6 +37,7 @@ FAMILY = replace(
     ),
     mtp=mcore.MTP,
     trainers=["graph"],
+    hub=replace(qwen3.FAMILY.hub, spellings={"qk_layernorm": ""}),
 )
 
 MOE_FAMILY = replace(
@@ -31,10 +52,15 @@ MOE_FAMILY = replace(
         "intermediate_size": 7680,
         "num_hidden_layers": 4,
         "num_attention_heads": 32,
-        "num_key_value_heads": 32,
         "moe_intermediate_size": 1536,
         "num_experts": 192,
-        "routed_scaling_factor": 2.8,
     },
+    forward=(
+        *deepseek_v3.FORWARD,
+        carried("num_attention_heads", 32),
+        carried("routed_scaling_factor", 2.8),
+    ),
     trainers=["graph"],
+    first_release=(1, 7),
+    hub=replace(deepseek_v3.FAMILY.hub, other_types=[], defaults={"num_key_value_heads": 32}),
 )

@@ -1,0 +1,1 @@
+"""Hugging Face models, seen as MindFormers' runs, and runs seen as Hugging Face models."""
