@@ -1,7 +1,7 @@
 """The functions that look at a run's saves."""
 
-from typing import TYPE_CHECKING
 
+from stratckpt.api import DEFAULTS, SILENT
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.options import Reading, StrPath
 from stratckpt.progress import Progress
@@ -9,17 +9,11 @@ from stratckpt.results.saves import SavedStep, Statistics
 from stratckpt.storage.location import locate
 from stratckpt.workflows import command
 
-if TYPE_CHECKING:
-    pass
-
-
-from stratckpt.api import DEFAULTS, SILENT
-
 
 @command
 def list_steps(run: StrPath, *, reading: Reading = DEFAULTS) -> list[SavedStep]:
     """What `show --steps` prints: every save, the latest first, and whether it is whole."""
-    from stratckpt.forms.history import list_saves
+    from stratckpt.workflows.steps import list_saves
 
     return list_saves(locate(run), reading)
 

@@ -1,14 +1,15 @@
 """What stratckpt must know of one kind of folder, to read it and to write it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 from stratckpt.checkpoint.counters import read_counter
-from stratckpt.checkpoint.model import Checkpoint, Step
+from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import warn
 from stratckpt.findings import Problem
+from stratckpt.forms.stored import Series, WholeSave
 from stratckpt.models import Trainer
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
@@ -29,15 +30,6 @@ class Request:
     form: FormName
     remove_redundancy: bool = False
     part_bytes: int | None = None
-
-
-class Save(NamedTuple):
-    """One of the saves in a folder, not yet opened."""
-
-    step: Step | None
-    """As far as names show it."""
-    restart: int
-    open: Callable[[], Checkpoint]
 
 
 class Form(ABC):
@@ -87,13 +79,13 @@ class Form(ABC):
     def recognises(self, path: Location) -> bool:
         """Asked in the order of `registry.FORMS`, so it need not rule out the forms before it."""
 
-    @abstractmethod
-    def open(self, path: Location, reading: Reading) -> Checkpoint:
-        """Read the headers. Raise only if there is nothing to look at; else list `problems`."""
+    def series(self, path: Location, reading: Reading) -> Sequence[Series]:
+        """Its saves by launch, the first launch first. By default, the one that `open` reads."""
+        return [Series([WholeSave(path, partial(self.open, path, reading), tuple)])]
 
-    def saves(self, path: Location, reading: Reading) -> list[Save]:
-        """The latest first."""
-        return [Save(None, 0, lambda: self.open(path, reading))]
+    def open(self, path: Location, reading: Reading) -> Checkpoint:
+        """Read the headers of a folder that holds one save. Other forms override `series`."""
+        raise NotImplementedError
 
     def strategy_path(self, path: Location, reading: Reading) -> Location | None:
         """The strategy that its shards are read by, if it needs one and has one."""
@@ -114,12 +106,21 @@ class Form(ABC):
         return False
 
     def weight_paths(self, path: Location, reading: Reading) -> Sequence[Location]:
-        """The files to check one by one where they cannot be opened together."""
-        return ()
+        return self.series(path, reading)[-1].saves[0].files()
 
     def resume_problems(self, path: Location, checkpoint: Checkpoint) -> Iterable[Problem]:
         """What would spoil a trainer's resume, though stratckpt can read every tensor."""
         return ()
+
+    def why_not_loaded(
+        self, load_path: Location, checkpoint: Checkpoint, file_name: str | None = None
+    ) -> str | None:
+        """Why a trainer with this load path would not take exactly this save. None if it would.
+
+        `file_name` is the one that a job's `resume_training` may give.
+        """
+        is_own = load_path.resolve() == checkpoint.path.resolve()
+        return None if is_own else f"it loads {load_path}, and the save is {checkpoint.path}"
 
     # Writing.
 

@@ -18,6 +18,8 @@ from stratckpt.storage.location import Location
 
 START = "start"
 RECORD = "launch.json"
+LOCK = ".stratckpt-lock"
+"""In the run's folder. `resume` and `prune` hold it while they change what is there."""
 _VERSION = 1
 _FOLDER = re.compile(r"launch_([0-9]{4,9})")
 

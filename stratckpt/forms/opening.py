@@ -1,5 +1,7 @@
 """Opening a RUN argument: choosing one of its saves, and reading that save's headers."""
 
+from dataclasses import replace
+
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault
@@ -10,6 +12,7 @@ from stratckpt.forms.checking import (
     no_tensors,
     require_usable,
 )
+from stratckpt.forms.history import History
 from stratckpt.forms.registry import (
     FORMS,
     SINGLE,
@@ -26,6 +29,7 @@ from stratckpt.forms.registry import (
 from stratckpt.options import Reading
 from stratckpt.record.unfinished import unfinished_problem
 from stratckpt.storage.location import Location
+from stratckpt.weights.files import SUFFIXES
 
 __all__ = [
     "ALLOWED_TO_BE_MISSING",
@@ -50,8 +54,11 @@ __all__ = [
 
 
 def open_run(path: Location, reading: Reading, *, in_part: bool = False) -> Checkpoint:
-    """`in_part` lets a machine see only some ranks' files. The caller checks that they do."""
-    checkpoint = inspect_run(path, reading, in_part=in_part, sample=not in_part)
+    """Open the save that `reading` chooses, and raise for what is wrong with its headers.
+
+    `in_part` lets a machine see only some ranks' files. The caller checks that they are enough.
+    """
+    checkpoint = inspect_run(path, reading, in_part=in_part, sample=True)
     if in_part:
         _require_step(checkpoint, reading)
     require_usable(checkpoint, reading, in_part=in_part)
@@ -61,13 +68,23 @@ def open_run(path: Location, reading: Reading, *, in_part: bool = False) -> Chec
 def inspect_run(
     path: Location, reading: Reading, *, in_part: bool = False, sample: bool = False
 ) -> Checkpoint:
-    """Raises only where there is nothing to look at. The result's `problems` has the rest.
+    """Open the save that `reading` chooses, with what is wrong with it in its `problems`.
 
     It reads only headers, unless `sample` asks to compare each file with the folder's record.
     """
     if path.is_dir() and not in_part and (unfinished := unfinished_problem(path)):
         raise unfinished.error()
-    return inspected(require_form(path).open(path, reading), reading, sample=sample)
+    history = History.of(path, reading)
+    save = history.chosen()
+    checkpoint = history.inspect(save, sample=sample)
+    notes = [replace(p, message=f"{p.message}; using {save}") for p in history.passed_over]
+    return replace(checkpoint, problems=[*checkpoint.problems, *notes])
+
+
+def weight_paths(path: Location, reading: Reading) -> list[Location]:
+    """The weight files to check one by one, where a run's cannot be opened together."""
+    history = History.of(path, reading)
+    return [file for file in history.chosen().stored.files() if file.suffix in SUFFIXES]
 
 
 def _require_step(checkpoint: Checkpoint, reading: Reading) -> None:
@@ -76,5 +93,5 @@ def _require_step(checkpoint: Checkpoint, reading: Reading) -> None:
         raise StratckptError(
             "this machine sees only some ranks' files, so others might pick another step",
             where=checkpoint.path,
-            hint=f"give every machine the same one, such as --step {checkpoint.step.step}",
+            hint=f"give every machine the same one, such as --step {checkpoint.step}",
         )

@@ -3,15 +3,20 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
 from stratckpt.checkpoint.checks.resuming import lacking_ranks
 from stratckpt.checkpoint.model import Checkpoint, Step
 from stratckpt.findings import Fault, FormatError, Problem
-from stratckpt.forms.form import Form, Request, Save, note_only_tensors
-from stratckpt.forms.saves import WEIGHTS_FOLDER, FileName, grouped
-from stratckpt.forms.shards import Shards
+from stratckpt.forms.form import Form, Request, note_only_tensors
+from stratckpt.forms.launches import RECORD
+from stratckpt.forms.restarts import by_launch
+from stratckpt.forms.saves import WEIGHTS_FOLDER, FileName
+from stratckpt.forms.shards import STRATEGY_FILE, Shards
+from stratckpt.forms.stored import NoSavesError, Series
 from stratckpt.options import Reading
 from stratckpt.planning.plan import OutputFile, Plan, Task, contents_for
 from stratckpt.planning.targeting import Assignment
@@ -22,7 +27,7 @@ from stratckpt.storage.listing import each, files_in
 from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.loading import STRATEGY_FOLDER
 from stratckpt.strategy.protobuf import encode_strategy
-from stratckpt.text import counted, numbered
+from stratckpt.text import numbered
 from stratckpt.weights.files import SUFFIXES
 from stratckpt.weights.index import WeightFormat
 from stratckpt.weights.safetensors import REDUNDANCY_KEY
@@ -31,7 +36,6 @@ NETWORK_FOLDER = "checkpoint_network"
 META_FILE = "meta.json"
 _LAST_FILE = "last_ckpt_file"
 _RANK_FOLDER = re.compile(r"rank_([0-9]{1,7})")
-_STRATEGY_FILE = re.compile(r"ckpt_strategy_rank_[0-9]+\.ckpt")
 
 
 class Ranks(Form):
@@ -53,26 +57,22 @@ class Ranks(Form):
     def recognises(self, path: Location) -> bool:
         return bool(rank_folders(_weights_folder(path)))
 
-    def open(self, path: Location, reading: Reading) -> Checkpoint:
-        shards = self.shards(path, reading)
-        _require_strategy(shards)
-        return shards.open_latest()
-
-    def saves(self, path: Location, reading: Reading) -> list[Save]:
-        shards = self.shards(path, reading)
-        _require_strategy(shards)
-        return shards.saves()
+    def series(self, path: Location, reading: Reading) -> Sequence[Series]:
+        return self.shards(path, reading).series()
 
     def shards(self, path: Location, reading: Reading) -> Shards:
         weights = _weights_folder(path)
         folders = rank_folders(weights)
-        listings = each(lambda one: files_in(one, SUFFIXES), list(folders.values()), weights)
-        by_rank = zip(folders, listings, strict=True)
-        if not (groups := grouped((rank, file) for rank, files in by_rank for file in files)):
+        listings = each(_weight_names, list(folders.values()), weights)
+        if not any(listings):
             message = "no .ckpt or .safetensors files in its rank folders"
             hint = "check that the job saved a checkpoint here"
-            raise Problem(message, weights, hint=hint, fault=Fault.MISSING_SHARDS).error()
-        return Shards(path, weights, groups, self.strategy_path(path, reading), reading)
+            raise NoSavesError(Problem(message, weights, hint=hint, fault=Fault.MISSING_SHARDS))
+        last_file = partial(_last_file, next(iter(folders.values())))
+        launches = by_launch(folders, dict(zip(folders, listings, strict=True)), last_file)
+        strategy = self.strategy_path(path, reading)
+        is_one_job = (weights.absolute().parent / RECORD).is_file()
+        return Shards(path, weights, launches, strategy, reading, is_one_job)
 
     def strategy_path(self, path: Location, reading: Reading) -> Location | None:
         given = reading.strategy
@@ -82,13 +82,10 @@ class Ranks(Form):
         return list(rank_folders(_weights_folder(path)))
 
     def is_run(self, folder: Location, reading: Reading) -> bool:
-        """Logs have rank folders too."""
+        """Whether this is a run, and not its logs, which have rank folders too."""
         folders = rank_folders(_weights_folder(folder)).values()
         has_files = any(files_in(rank, SUFFIXES) for rank in folders)
         return bool(folders) and (has_files or (folder / STRATEGY_FOLDER).is_dir())
-
-    def weight_paths(self, path: Location, reading: Reading) -> Sequence[Location]:
-        return self.shards(path, reading).chosen()[0].paths
 
     def resume_problems(self, path: Location, checkpoint: Checkpoint) -> Iterator[Problem]:
         shards = self.shards(path, Reading())
@@ -96,6 +93,30 @@ class Ranks(Form):
         yield from lacking_ranks(checkpoint)
         metas = [folder / META_FILE for folder in rank_folders(shards.folder).values()]
         yield from filter(None, each(_meta_problem, metas, path))
+
+    def why_not_loaded(
+        self, load_path: Location, checkpoint: Checkpoint, file_name: str | None = None
+    ) -> str | None:
+        paths = [file.path for file in checkpoint.files]
+        weights, folders = paths[0].parent.parent, rank_folders(load_path)
+        if load_path.resolve() != weights.resolve():
+            return f"it loads {load_path}, and the save is in {weights}"
+        if odd := folders.keys() ^ set(checkpoint.files.values()):
+            return f"it counts the rank folders, and {numbered('rank', odd)} did not write the save"
+        own = {name._replace(rank=0) for name in map(FileName.of, paths) if name.rank is not None}
+        if len(own) > 1:
+            return "its ranks number the launch differently, and it looks for one name on all"
+        if file_name:
+            named = FileName.of(Location() / file_name)
+            return None if named._replace(rank=0) in own else f"it resumes from {file_name}"
+        lasts = [last for last in each(_last_file, list(folders.values()), weights) if last]
+        if not lasts:
+            is_alone = len(self.shards(weights, Reading()).groups) == 1
+            return None if is_alone else f"with no {META_FILE}, it goes by the files' times"
+        lowest = min(lasts, key=lambda last: last.step or (-1, -1))
+        if not own or lowest._replace(rank=0) in own:
+            return None
+        return f"{META_FILE} leads it to step {lowest.step} of restart {lowest.restart}"
 
     def plan(self, request: Request) -> Plan:
         note_only_tensors(request.source)
@@ -105,7 +126,7 @@ class Ranks(Form):
         return root / WEIGHTS_FOLDER
 
     def occupants(self, root: Location, request: Request, plan: Plan) -> Occupants:
-        """All saves share strategy/ and meta.json, so none can stay."""
+        """Every save that is there. They share strategy/ and meta.json, so none can stay."""
         own = request.source.prefix, request.source.step or Step(0, 0), 0
         same: list[Location] = []
         others: list[Location] = []
@@ -116,7 +137,7 @@ class Ranks(Form):
             same += [path for path in folder.files() if path.name == META_FILE]
         if same or request.form in self.names:
             strategies = (root / STRATEGY_FOLDER).files()
-            same += [path for path in strategies if _STRATEGY_FILE.fullmatch(path.name)]
+            same += [path for path in strategies if STRATEGY_FILE.fullmatch(path.name)]
         return Occupants(*([path.relative_to(root) for path in found] for found in (same, others)))
 
     def with_suffix(self, file: Location, suffix: str) -> bytes | None:
@@ -154,26 +175,30 @@ def _weights_folder(path: Location) -> Location:
     return next((folder for folder in options if rank_folders(folder)), path)
 
 
-def _require_strategy(shards: Shards) -> None:
-    if shards.strategy_path or shards.reading.whole:
-        return
-    if max(ranks := rank_folders(shards.folder)) > 0:
-        raise Problem(
-            f"there are {counted(len(ranks), 'rank folder')}, but no strategy for them",
-            shards.path,
-            hint="give --strategy; or --whole, if every rank holds whole tensors",
-            fault=Fault.NO_STRATEGY,
-        ).error()
+def _weight_names(folder: Location) -> list[str]:
+    """The names of a rank's weight files. There may be thousands, so no `Location` is made."""
+    entries, suffixes = folder.store.entries(folder.path), tuple(SUFFIXES)
+    files = (name for name, is_folder in entries.items() if not is_folder and name[0] != ".")
+    return sorted(name for name in files if name.lower().endswith(suffixes))
+
+
+def _last_file(folder: Location) -> FileName | None:
+    """The file that a rank wrote last, if its meta.json says."""
+    with suppress(FormatError, FileNotFoundError):
+        meta = _read_meta(folder / META_FILE)
+        if isinstance(meta, dict) and isinstance(name := meta.get(_LAST_FILE), str):
+            return FileName.of_stem(PurePosixPath(name).stem)
+    return None
 
 
 def _without_a_common_step(shards: Shards) -> Iterator[Problem]:
-    ranks = {rank for group in shards.groups for rank in group.candidates}
-    usual = max(shards.groups, key=lambda group: len(group.candidates))
-    if odd := ranks - usual.candidates.keys():
+    ranks = {rank for group in shards.groups for rank in group.names}
+    usual = max(shards.groups, key=lambda group: len(group.names))
+    if odd := ranks - usual.names.keys():
         yield Problem(
             f"no step is on every rank: {usual} is not on {numbered('rank', odd)}",
             shards.folder,
-            actual=len(usual.candidates),
+            actual=len(usual.names),
             expected=len(ranks),
             hint="gather the files of one save",
             fault=Fault.MIXED_STEPS,
@@ -181,7 +206,7 @@ def _without_a_common_step(shards: Shards) -> Iterator[Problem]:
 
 
 def _read_meta(path: Location) -> Any:
-    """Unlike other JSON it may have lone surrogates, for a file name that is not UTF-8."""
+    """Parse a meta.json. It may have lone surrogates, for a file name that is not UTF-8."""
     try:
         return json.loads(read_document(path))
     except (ValueError, RecursionError) as error:

@@ -5,6 +5,7 @@ from stratckpt.errors import StratckptError
 from stratckpt.forms.checkpoint2 import Checkpoint2
 from stratckpt.forms.form import Form, Request
 from stratckpt.forms.huggingface import HuggingFace
+from stratckpt.forms.launches import RECORD, launch_folders
 from stratckpt.forms.ranks import Ranks
 from stratckpt.forms.single import Single
 from stratckpt.forms.unified import Unified
@@ -29,6 +30,14 @@ _BY_NAME = {form.name: form for form in (*FORMS, Ranks("ckpt")) if form is not S
 def form_of(path: Location) -> Form | None:
     forms = FORMS if path.is_dir() else [SINGLE]
     return next((form for form in forms if form.recognises(path)), None)
+
+
+def forms_in(path: Location) -> list[Form]:
+    """The forms of the saves at a path. A job that changed its form leaves two side by side."""
+    if not (first := form_of(path)):
+        return []
+    later = FORMS[FORMS.index(first) + 1 :] if first.is_sharded else ()
+    return [first, *(form for form in later if form.is_sharded and form.recognises(path))]
 
 
 def require_form(path: Location) -> Form:
@@ -63,7 +72,8 @@ def sharded_form_of(checkpoint: Checkpoint) -> Form:
 
 def has_weights(path: Location) -> bool:
     """Whether `path` is a run, as opposed to a strategy alone."""
-    return form_of(path) is not None
+    launched = (folder for folder in launch_folders(path).values() if (folder / RECORD).is_file())
+    return form_of(path) is not None or any(launched)
 
 
 def is_run(folder: Location, reading: Reading) -> bool:

@@ -4,21 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from string import digits
 from typing import NamedTuple
 
-from stratckpt.checkpoint.counters import global_step_of
-from stratckpt.checkpoint.model import Checkpoint, Step
-from stratckpt.errors import StratckptError
-from stratckpt.findings import Fault, FormatError, Problem
+from stratckpt.checkpoint.model import Step
+from stratckpt.findings import Fault, Problem
 from stratckpt.storage.location import Location
 from stratckpt.text import some
-from stratckpt.weights.files import WeightIndexer
 
 WEIGHTS_FOLDER = "checkpoint"
-_STEP_SUFFIX = re.compile(r"(.*)-([0-9]{1,18})_([0-9]{1,18})", re.DOTALL)
+_STEP = re.compile(r"([0-9]{1,18})_([0-9]{1,18})")
 _RANKED = re.compile(r"(.*?)_?rank_([0-9]{1,7})(?:_([0-9]{1,7}))?(?:-network)?", re.DOTALL)
-_STEP_CHOICE = re.compile(r"(?:([0-9]{1,18})_)?([0-9]{1,18})")
 _LAST_NUMBER = re.compile(r"(?<![0-9])[0-9]{1,7}$")
 
 
@@ -36,12 +33,13 @@ class FileName(NamedTuple):
         >>> FileName.of(Location() / "llama_7b_rank_3_1-2_500.ckpt")
         FileName(prefix='llama_7b', rank=3, restart=1, step=Step(epoch=2, step=500))
         """
-        stem, step = path.stem, None
-        if stepped := _STEP_SUFFIX.fullmatch(stem):
-            stem, step = stepped[1], Step(int(stepped[2]), int(stepped[3]))
-        if ranked := _RANKED.fullmatch(stem):
-            return cls(ranked[1], int(ranked[2]), int(ranked[3] or 0), step)
-        return cls(stem, None, 0, step)
+        return cls.of_stem(path.stem)
+
+    @classmethod
+    def of_stem(cls, stem: str) -> "FileName":
+        start, dash, end = stem.rpartition("-")
+        step = _step_in(end) if dash else None
+        return cls(*_launch_in(start if step else stem), step)
 
     @property
     def number(self) -> int | None:
@@ -50,23 +48,17 @@ class FileName(NamedTuple):
         return int(found[0]) if found else self.rank
 
 
-class StepChoice(NamedTuple):
-    """What `--step` asks for."""
+# A run of a thousand saves on many ranks has few distinct halves of names.
+@lru_cache(maxsize=1 << 14)
+def _step_in(text: str) -> Step | None:
+    found = _STEP.fullmatch(text)
+    return Step(int(found[1]), int(found[2])) if found else None
 
-    epoch: int | None
-    step: int
 
-    @classmethod
-    def of(cls, wanted: int | str) -> "StepChoice":
-        if not (found := _STEP_CHOICE.fullmatch(str(wanted))):
-            raise StratckptError(f"the step {wanted!r} is neither a number nor EPOCH_STEP")
-        return cls(int(found[1]) if found[1] else None, int(found[2]))
-
-    def matches(self, step: Step | None) -> bool:
-        return step is not None and step.step == self.step and self.epoch in (None, step.epoch)
-
-    def is_global_step_of(self, checkpoint: Checkpoint) -> bool:
-        return self.epoch is None and self.step == global_step_of(checkpoint)
+@lru_cache(maxsize=1 << 8)
+def _launch_in(text: str) -> tuple[str, int | None, int]:
+    found = _RANKED.fullmatch(text)
+    return (found[1], int(found[2]), int(found[3] or 0)) if found else (text, None, 0)
 
 
 @dataclass(frozen=True)
@@ -75,8 +67,16 @@ class FileGroup:
 
     step: Step | None
     restart: int
-    candidates: Mapping[int, list[tuple[Location, FileName]]]
+    names: Mapping[int, Sequence[str]]
+    """By rank. A folder that was converted in place has each file twice."""
+    folders: Mapping[int, Location]
     """By rank."""
+
+    @property
+    def candidates(self) -> dict[int, list[tuple[Location, FileName]]]:
+        """Each rank's files, with the parts of their names."""
+        paths = {rank: map(self.folders[rank].__truediv__, x) for rank, x in self.names.items()}
+        return {rank: [(path, FileName.of(path)) for path in x] for rank, x in paths.items()}
 
     def __str__(self) -> str:
         text = f"step {self.step}" if self.step else "the files without a step"
@@ -84,26 +84,34 @@ class FileGroup:
 
     @property
     def prefix(self) -> str:
-        rank, [(_, name), *_] = next(iter(self.candidates.items()))
+        rank, (first, *_) = next(iter(self.names.items()))
+        name = FileName.of_stem(first.rpartition(".")[0])
         bare = name.prefix if name.rank is not None else name.prefix.removesuffix(str(rank))
         return as_prefix(bare.rstrip("_-"))
 
     @property
     def paths(self) -> list[Location]:
-        return [path for found in self.candidates.values() for path, _ in found]
+        return [self.folders[rank] / name for rank, names in self.names.items() for name in names]
+
+    @property
+    def label(self) -> str:
+        """Its files' name without the rank, as in `llama_1-2_500`."""
+        launch = f"{self.prefix}_{self.restart}" if self.restart else self.prefix
+        return f"{launch}-{self.step}" if self.step else launch
 
     def files(self) -> dict[int, Location]:
         """One file per rank. Raises where names show a mix of runs, or a file out of place."""
-        named = [(path, name) for found in self.candidates.values() for path, name in found]
+        candidates = self.candidates
+        named = [(path, name) for found in candidates.values() for path, name in found]
         if len(runs := {name.prefix: path for path, name in named if name.rank is not None}) > 1:
-            raise self._mixed(sorted(runs.values()))
+            raise self.mixed(sorted(runs.values())).error()
         # A folder that was converted in place has each file twice; one format has to serve.
         suffixes = [path.suffix for path, _ in named]
         usual = max(sorted(set(suffixes), reverse=True), key=suffixes.count)
         files, names = {}, {}
-        for rank, found in self.candidates.items():
+        for rank, found in candidates.items():
             if len({path.stem for path, _ in found}) > 1:
-                raise self._mixed([path for path, _ in found])
+                raise self.mixed([path for path, _ in found]).error()
             files[rank], names[rank] = max(found, key=lambda item: item[0].suffix == usual)
         for rank, claimed in _claimed_ranks(names).items():
             if claimed != rank:
@@ -115,62 +123,30 @@ class FileGroup:
                 ).error()
         return files
 
-    def _mixed(self, paths: list[Location]) -> StratckptError:
+    def mixed(self, paths: list[Location]) -> Problem:
+        """The problem that these files, of different runs, all have this step."""
         return Problem(
             f"more than one run has {self}: {some([path.name for path in paths])}",
             paths[0].parent,
             hint="move the files of all but one run to another folder",
             fault=Fault.MIXED_STEPS,
-        ).error()
+        )
 
 
 def as_prefix(text: str) -> str:
-    """For an output's names. Bytes that are not UTF-8 become "_", as JSON files list the names."""
+    """A prefix for an output's names. JSON files list those, so bytes that are not UTF-8 go."""
     return re.sub("[\ud800-\udfff]", "_", text) or "checkpoint"
 
 
 def grouped(paths: Iterable[tuple[int, Location]]) -> list[FileGroup]:
-    """From files with their ranks. The latest comes first."""
-    found: dict[tuple[Step | None, int], dict[int, list[tuple[Location, FileName]]]]
-    found = defaultdict(lambda: defaultdict(list))
+    """Files with their ranks, grouped by the step and restart in their names, the highest first."""
+    found: dict[tuple[Step | None, int], dict[int, list[str]]]
+    found, folders = defaultdict(lambda: defaultdict(list)), {}
     for rank, path in paths:
-        name = FileName.of(path)
-        found[name.step, name.restart][rank].append((path, name))
-    groups = (FileGroup(step, restart, dict(ranks)) for (step, restart), ranks in found.items())
+        name, folders[rank] = FileName.of(path), path.parent
+        found[name.step, name.restart][rank].append(path.name)
+    groups = (FileGroup(*key, dict(names), folders) for key, names in found.items())
     return sorted(groups, key=lambda group: (group.step or (-1, -1), group.restart), reverse=True)
-
-
-def of_step(
-    groups: Sequence[FileGroup], wanted: int | str | None, where: Location
-) -> Sequence[FileGroup]:
-    """Those with this step in their names or, failing that, as their stored global step."""
-    if wanted is None:
-        return groups
-    choice = StepChoice.of(wanted)
-    chosen = [group for group in groups if choice.matches(group.step)]
-    chosen = chosen or [group for group in groups if _stores(group, choice)]
-    steps = list(dict.fromkeys(str(group.step) for group in chosen or groups if group.step))
-    if not chosen:
-        raise StratckptError(
-            f"there is no step {wanted}; the file names have {some(steps, 8) or 'no steps'}",
-            where=where,
-            hint="--step takes the STEP or the EPOCH_STEP at the end of a file's name, or the "
-            "global step that a file stores",
-        )
-    if len(steps) > 1:
-        raise StratckptError(
-            f"several epochs have a step {wanted}: {some(steps, 8)}",
-            where=where,
-            hint=f"give the epoch too, as in --step {steps[0]}",
-        )
-    return chosen
-
-
-def _stores(group: FileGroup, choice: StepChoice) -> bool:
-    try:
-        return choice.is_global_step_of(Checkpoint.of_file(WeightIndexer()(group.paths[0])))
-    except FormatError:
-        return False  # A damaged save must not hide the others.
 
 
 def _claimed_ranks(names: Mapping[int, FileName]) -> dict[int, int]:

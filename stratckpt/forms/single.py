@@ -10,14 +10,15 @@ from functools import partial
 from string import digits
 
 from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, FormatError, Problem
 from stratckpt.forms import parts
 from stratckpt.forms.checkpoint2.files import saving_ranks
-from stratckpt.forms.form import Form, Request, Save, note_only_tensors
+from stratckpt.forms.form import Form, Request, note_only_tensors
 from stratckpt.forms.ranks import rank_folders, rank_of_folder, strategy_folder_for
-from stratckpt.forms.saves import FileGroup, FileName, StepChoice, grouped, of_step
+from stratckpt.forms.restarts import by_launch
+from stratckpt.forms.saves import FileGroup, FileName, grouped
 from stratckpt.forms.shards import Shards
+from stratckpt.forms.stored import Series, WholeSave
 from stratckpt.options import Reading
 from stratckpt.planning.plan import OutputFile, Plan, Task, contents_for
 from stratckpt.storage.listing import files_in
@@ -44,35 +45,17 @@ class Single(Form):
         is_unclaimed = bool(loose) and not any("strategy" in file.name for file in loose)
         return is_unclaimed and self.recognises(loose[0])
 
-    def open(self, path: Location, reading: Reading) -> Checkpoint:
+    def series(self, path: Location, reading: Reading) -> Sequence[Series]:
         if not path.is_dir():
-            return _open_file(path, reading)
-        if shards := self._shards(path, reading):
-            return shards.open_latest()
-        groups = _groups(path)
-        if reading.step is not None and any(group.step for group in groups):
-            return _open_group(path, of_step(groups, reading.step, path)[0], reading)
-        names = [FileName.of(file) for group in groups for file in group.paths]
-        if len(groups) > 1 and (len({name.prefix for name in names}) > 1 or not groups[-1].step):
-            if any(group.step for group in groups[1:]):
-                raise Problem(
-                    f"it holds the saves of several runs: {some(list(map(str, groups)), 4)}",
-                    path,
-                    hint="name one file, or pick a save with --step",
-                    fault=Fault.MIXED_STEPS,
-                ).error()
-            return _checked(parts.open_unindexed(path, parts.loose_files(path)), reading)
-        return _open_group(path, groups[0], reading)
-
-    def saves(self, path: Location, reading: Reading) -> list[Save]:
-        if not path.is_dir():
-            return [Save(FileName.of(path).step, 0, partial(self.open, path, reading))]
-        if shards := self._shards(path, reading):
-            return shards.saves()
-        return [
-            Save(group.step, group.restart, partial(_open_group, path, group, reading))
-            for group in _groups(path)
-        ]
+            opener = partial(_open_file, path, reading)
+            return [Series([WholeSave(path, opener, lambda: [path], "", FileName.of(path).step)])]
+        if strategy := self.strategy_path(path, reading):
+            names: dict[int, list[str]] = {}
+            for rank, file in _numbered_files(path):
+                names.setdefault(rank, []).append(file.name)
+            launches = by_launch(dict.fromkeys(names, path), names, lambda: None)
+            return Shards(path, path, launches, strategy, reading).series()
+        return _side_by_side(path, reading)
 
     def strategy_path(self, path: Location, reading: Reading) -> Location | None:
         if reading.whole or not _numbered_files(path):
@@ -97,13 +80,10 @@ class Single(Form):
     def is_index(self, file: Location) -> bool:
         return parts.is_index(file) and parts.part_index(file.parent) == file
 
-    def weight_paths(self, path: Location, reading: Reading) -> Sequence[Location]:
-        return _weight_files(path)
-
     def plan(
         self, request: Request, name: str = "-", metadata: Mapping[str, str] | None = None
     ) -> Plan:
-        """`name` is the file's whole path."""
+        """Plan the one file, whose whole path is `name`."""
         note_only_tensors(request.source)
         file_format = SUFFIXES[f".{request.form}"]
         contents = contents_for(
@@ -114,23 +94,40 @@ class Single(Form):
     def with_suffix(self, file: Location, suffix: str) -> bytes | None:
         return parts.index_with_suffix(file, suffix) if parts.is_index(file) else None
 
-    def _shards(self, folder: Location, reading: Reading) -> Shards | None:
-        if not (strategy := self.strategy_path(folder, reading)):
-            return None
-        return Shards(folder, folder, grouped(_numbered_files(folder)), strategy, reading)
-
 
 def _weight_files(folder: Location) -> list[Location]:
     files = parts.loose_files(folder)
     return [file for file in files if file.suffix != ".ckpt" or "strategy" not in file.name]
 
 
-def _groups(folder: Location) -> list[FileGroup]:
-    return grouped((0, file) for file in _weight_files(folder))
+def _side_by_side(folder: Location, reading: Reading) -> list[Series]:
+    """The saves of one device, or the one save whose parts the files are."""
+    groups = grouped((0, file) for file in _weight_files(folder))
+    prefixes = {FileName.of(file).prefix for group in groups for file in group.paths}
+    is_mixed = len(groups) > 1 and (len(prefixes) > 1 or not groups[-1].step)
+    if is_mixed and not any(group.step for group in groups[1:]):
+        files = parts.loose_files(folder)
+        opener = partial(_open_parts, folder, files, None, reading)
+        return [Series([WholeSave(folder, opener, lambda: files, "", groups[0].step)])]
+
+    def save_of(group: FileGroup) -> WholeSave:
+        opener = partial(_open_parts, folder, group.paths, group if groups[1:] else None, reading)
+        return WholeSave(folder, opener, lambda: group.paths, group.label, group.step)
+
+    if is_mixed:
+        doubt = Problem(
+            f"it holds the saves of several runs: {some(list(map(str, groups)), 4)}",
+            folder,
+            hint="name one file, or pick a save with --step",
+            fault=Fault.MIXED_STEPS,
+        )
+        return [Series(list(map(save_of, groups)), doubt)]
+    restarts = sorted({group.restart for group in groups})
+    return [Series([save_of(g) for g in groups if g.restart == restart]) for restart in restarts]
 
 
 def _numbered_files(folder: Location) -> list[tuple[int, Location]]:
-    """With their numbers, if there are several and those are all that sets their names apart."""
+    """The files with their numbers, if there are several and only those set their names apart."""
     files = _weight_files(folder)
     names = [FileName.of(file) for file in files]
     numbers = [name.number for name in names if name.number is not None]
@@ -140,9 +137,12 @@ def _numbered_files(folder: Location) -> list[tuple[int, Location]]:
     return sorted(zip(numbers, files, strict=True))
 
 
-def _open_group(folder: Location, group: FileGroup, reading: Reading) -> Checkpoint:
-    checkpoint = parts.open_unindexed(folder, group.paths)
-    if len(_groups(folder)) > 1:
+def _open_parts(
+    folder: Location, files: Sequence[Location], group: FileGroup | None, reading: Reading
+) -> Checkpoint:
+    """Open one save's files. `group` names it, where the folder has others."""
+    checkpoint = parts.open_unindexed(folder, files)
+    if group:
         checkpoint = replace(checkpoint, step=group.step, prefix=group.prefix)
     return _checked(checkpoint, reading)
 
@@ -151,15 +151,11 @@ def _open_file(path: Location, reading: Reading) -> Checkpoint:
     checkpoint = parts.open_file(WeightIndexer()(path))
     if parts.is_numbered_part(path):
         checkpoint = replace(checkpoint, problems=list(parts.missing_parts(path, [path])))
-    if reading.step is not None and checkpoint.step:
-        choice = StepChoice.of(reading.step)
-        if not choice.matches(checkpoint.step) and not choice.is_global_step_of(checkpoint):
-            raise StratckptError(f"this is step {checkpoint.step}, not {reading.step}", where=path)
     return _checked(checkpoint, reading)
 
 
 def _checked(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
-    """With a problem if its files look like only some ranks' share of a run."""
+    """Add a problem if its files look like only some ranks' share of a run."""
     checkpoint = parts.as_unsharded(checkpoint, reading)
     if reading.whole or any(p.fault is Fault.MIXED_STEPS for p in checkpoint.problems):
         return checkpoint
@@ -177,7 +173,7 @@ def _checked(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
 
 
 def _signs_of_slices(files: Sequence[Location]) -> Iterator[tuple[str, str]]:
-    """Each is the run that the files seem to be from, and what to open in their place."""
+    """Signs that files hold slices: the run that they seem to be from, and what to open."""
     folder = files[0].parent
     if (rank := rank_of_folder(folder)) is not None:
         siblings, run = rank_folders(folder.parent), f"the folder {folder.parent}"

@@ -12,9 +12,9 @@ import pytest
 
 import stratckpt
 from stratckpt import compat
-from stratckpt.forms.history import list_saves
 from stratckpt.options import Reading
 from stratckpt.storage.location import locate
+from stratckpt.workflows.steps import list_saves
 from tests import naive
 from tests.naive import Cut, counting
 from tests.support import DATA, RUNS, cli, copy_of, fails, layout, strategy
@@ -162,7 +162,7 @@ def test_step_takes_a_stored_global_step_where_no_name_has_it(resumed, tmp_path)
 
 def test_saves_are_listed_with_what_is_wrong_with_each(resumed):
     def listed(run):
-        return [astuple(save) for save in list_saves(locate(run), Reading())]
+        return [astuple(save)[:5] for save in list_saves(locate(run), Reading())]
 
     assert listed(resumed) == [
         ("1_3", 1, 6, True, ""),
@@ -172,7 +172,7 @@ def test_saves_are_listed_with_what_is_wrong_with_each(resumed):
     (resumed / "checkpoint/rank_1/n_rank_1-1_4.safetensors").unlink()
     (resumed / "checkpoint/rank_1/n_rank_1-1_3.safetensors").write_bytes(b"")
     found = {save[:2]: save[3:] for save in listed(resumed)}
-    assert [is_whole for is_whole, _ in found.values()] == [False, True, False]
+    assert [is_whole for is_whole, _ in found.values()] == [True, False, False]
     assert "missing rank 1" in found["1_4", 0][1]
     assert "empty" in found["1_3", 0][1]
     assert listed(DATA / "checkpoint2/pynative_dp2_mp2_pp2_ep2") == [("1_120", 0, 120, True, "")]

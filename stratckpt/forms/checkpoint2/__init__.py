@@ -1,17 +1,19 @@
 """MindFormers' Checkpoint 2.0: model and optimizer files per rank, described by metadata.json."""
 
 import re
-from functools import partial
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.limits import MAX_METADATA_BYTES
 from stratckpt.errors import warn
 from stratckpt.forms.checkpoint2 import files
-from stratckpt.forms.checkpoint2.common import NEEDED_TO_RESUME, stated_step
-from stratckpt.forms.checkpoint2.reading import KIND, choose_iteration, open_iteration
-from stratckpt.forms.form import Form, Request, Save
+from stratckpt.forms.checkpoint2.common import NEEDED_TO_RESUME
+from stratckpt.forms.checkpoint2.iterations import series_in
+from stratckpt.forms.checkpoint2.reading import KIND
+from stratckpt.forms.form import Form, Request
 from stratckpt.forms.saves import WEIGHTS_FOLDER
+from stratckpt.forms.stored import Series
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
 from stratckpt.record.occupants import Occupants
@@ -35,16 +37,24 @@ class Checkpoint2(Form):
     def recognises(self, path: Location) -> bool:
         return files.is_iteration(path) or bool(files.iterations_in(path))
 
-    def open(self, path: Location, reading: Reading) -> Checkpoint:
-        return open_iteration(choose_iteration(path, reading.step))
-
-    def saves(self, path: Location, reading: Reading) -> list[Save]:
-        folders = [path] if files.is_iteration(path) else files.iterations_in(path).values()
-        return [Save(stated_step(folder), 0, partial(open_iteration, folder)) for folder in folders]
+    def series(self, path: Location, reading: Reading) -> Sequence[Series]:
+        return [series_in(path)]
 
     def is_index(self, file: Location) -> bool:
         is_named_so = file.name in (files.METADATA, files.COMMON, files.LATEST)
         return is_named_so and self.recognises(file.parent)
+
+    def why_not_loaded(
+        self, load_path: Location, checkpoint: Checkpoint, file_name: str | None = None
+    ) -> str | None:
+        own = checkpoint.path.resolve()
+        if load_path.resolve() != own.parent:
+            return super().why_not_loaded(load_path, checkpoint)
+        if not (tracker := load_path / files.LATEST).is_file():
+            return f"{load_path} has no {files.LATEST}"
+        named = files.read_tracker(tracker)
+        is_own = named.lstrip("0") == str(files.iteration_number(own)).lstrip("0")
+        return None if is_own else f"{tracker} names iteration {named[:20]}, not {own.name}"
 
     def plan(self, request: Request) -> Plan:
         from stratckpt.forms.checkpoint2.planning import Planner  # It needs msgspec.

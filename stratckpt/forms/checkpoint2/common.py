@@ -1,7 +1,6 @@
 """common.json: the counters that say how far training has come."""
 
 from collections.abc import Container, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from stratckpt.checkpoint.counters import (
 )
 from stratckpt.checkpoint.model import Checkpoint, Step
 from stratckpt.errors import StratckptError, warn
-from stratckpt.findings import Fault, FormatError, Problem
+from stratckpt.findings import Fault, Problem
 from stratckpt.forms.checkpoint2.files import COMMON, iteration_number
 from stratckpt.storage.documents import read_json
 from stratckpt.storage.location import Location
@@ -27,32 +26,22 @@ NEEDED_TO_RESUME = ("epoch_num", "step_num", GLOBAL_STEP, BATCH_SIZE)
 
 
 def read_common(folder: Location) -> dict[str, Any]:
-    """Without its nulls."""
+    """An iteration's common.json without its nulls. Empty if there is none."""
     path = folder / COMMON
     common = read_json(path, "checkpoint2-common") if path.exists() else {}
     return {key: value for key, value in common.items() if value is not None}
 
 
 def step_of(common: Mapping[str, Any], *, is_pynative: bool) -> Step | None:
-    """The pynative trainer's `step_num` is the total that it plans, and not the steps done."""
+    """The epoch and the steps done. The pynative trainer's `step_num` is its planned total."""
     epoch, step = common.get("epoch_num"), common.get(GLOBAL_STEP if is_pynative else "step_num")
     return None if epoch is None or step is None else Step(epoch, step)
-
-
-def stated_step(folder: Location) -> Step | None:
-    """For a save that may be too damaged to open. Its folder's number is then the last resort."""
-    with suppress(FormatError):
-        common = read_common(folder)
-        if step := step_of(common, is_pynative=SAMPLES in common):
-            return step
-    number = iteration_number(folder)
-    return None if number is None else Step(0, number)
 
 
 def with_common(
     checkpoint: Checkpoint, common: Mapping[str, Any], listed: Container[str]
 ) -> Checkpoint:
-    """With the counters that a resume reads: common.json's, but for a listed `global_step`."""
+    """Add the counters that a resume reads: common.json's, but for a listed `global_step`."""
     tensors, problems = dict(checkpoint.tensors), list(checkpoint.problems)
     extras = {name: common[name] for name in EXTRAS if name in common and name not in COUNTERS}
     for name in filter(common.__contains__, COUNTERS):

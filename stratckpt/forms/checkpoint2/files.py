@@ -38,7 +38,7 @@ def is_iteration(folder: Location) -> bool:
 
 
 def iterations_in(path: Location) -> dict[int, Location]:
-    """By number, the latest first."""
+    """The iteration folders at or in `path` by number, the highest first."""
     for parent in (path, path / WEIGHTS_FOLDER):
         numbered = ((iteration_number(folder), folder) for folder in parent.folders())
         if found := {number: folder for number, folder in numbered if number is not None}:
