@@ -1,6 +1,5 @@
 """The functions that look at a run's saves."""
 
-
 from stratckpt.api import DEFAULTS, SILENT
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.options import Reading, StrPath

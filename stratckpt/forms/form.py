@@ -10,6 +10,7 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import warn
 from stratckpt.findings import Problem
 from stratckpt.forms.stored import Series, WholeSave
+from stratckpt.jobs.loading import Loading
 from stratckpt.models import Trainer
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
@@ -41,6 +42,8 @@ class Form(ABC):
     """What people call it."""
     trainers: tuple[Trainer, ...] = ()
     """The trainers that load it. With none it is a model folder: no optimizer state, no job."""
+    loading: Loading | None = None
+    """How a job's YAML says to load it. None if no job.yaml is written for it."""
     is_sharded = False
     """Whether it holds ranks' shards, as opposed to whole tensors."""
     can_drop_redundancy = False

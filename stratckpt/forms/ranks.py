@@ -17,6 +17,7 @@ from stratckpt.forms.restarts import by_launch
 from stratckpt.forms.saves import WEIGHTS_FOLDER, FileName
 from stratckpt.forms.shards import STRATEGY_FILE, Shards
 from stratckpt.forms.stored import NoSavesError, Series
+from stratckpt.jobs.loading import CKPT_RANKS, SAFETENSORS_RANKS
 from stratckpt.options import Reading
 from stratckpt.planning.plan import OutputFile, Plan, Task, contents_for
 from stratckpt.planning.targeting import Assignment
@@ -49,6 +50,7 @@ class Ranks(Form):
 
     def __init__(self, file_format: WeightFormat = "safetensors") -> None:
         self._format = file_format
+        self.loading = CKPT_RANKS if file_format == "ckpt" else SAFETENSORS_RANKS
 
     @property
     def name(self) -> FormName:

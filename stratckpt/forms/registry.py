@@ -9,6 +9,7 @@ from stratckpt.forms.launches import RECORD, launch_folders
 from stratckpt.forms.ranks import Ranks
 from stratckpt.forms.single import Single
 from stratckpt.forms.unified import Unified
+from stratckpt.jobs.loading import Loading
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
 from stratckpt.record.occupants import Occupants
@@ -55,6 +56,11 @@ def require_form(path: Location) -> Form:
 def form_named(name: FormName) -> Form:
     """The form that `--as NAME` writes."""
     return _BY_NAME[name]
+
+
+def form_loaded_by(loading: Loading) -> Form:
+    """The form that a job's YAML says to load."""
+    return next(form for form in _BY_NAME.values() if form.loading == loading)
 
 
 def form_of_checkpoint(checkpoint: Checkpoint) -> Form:

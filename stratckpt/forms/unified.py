@@ -17,6 +17,7 @@ from stratckpt.forms.parts import (
     as_unsharded,
     open_parts,
 )
+from stratckpt.jobs.loading import UNIFIED
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Entry, OutputFile, Plan, Task, contents_for
 from stratckpt.record.occupants import Occupants
@@ -31,6 +32,7 @@ class Unified(Form):
     names = ("unified",)
     title = UNIFIED_TITLE
     trainers = ("graph",)
+    loading = UNIFIED
     needed_counters = _NEEDED_TO_RESUME
 
     def recognises(self, path: Location) -> bool:

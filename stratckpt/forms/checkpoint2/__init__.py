@@ -14,6 +14,7 @@ from stratckpt.forms.checkpoint2.reading import KIND
 from stratckpt.forms.form import Form, Request
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.forms.stored import Series
+from stratckpt.jobs.loading import CHECKPOINT2
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Plan
 from stratckpt.record.occupants import Occupants
@@ -28,6 +29,7 @@ class Checkpoint2(Form):
     names = ("checkpoint2",)
     title = KIND
     trainers = ("graph", "pynative")
+    loading = CHECKPOINT2
     is_sharded = True
     can_drop_redundancy = True
     holds_extras = True
