@@ -1,34 +1,33 @@
-"""The function that sizes a job."""
+"""The functions that size a job."""
 
-from typing import TYPE_CHECKING
-
+from stratckpt.api import DEFAULTS, UNCHANGED
 from stratckpt.options import Degrees, Reading, StrPath
-from stratckpt.results.degrees import Candidate
+from stratckpt.results.degrees import Candidate, Sizing
 from stratckpt.storage.location import locate
 from stratckpt.workflows import command
 
-if TYPE_CHECKING:
-    pass
 
-
-from stratckpt.api import DEFAULTS, UNCHANGED
-
-
-@command
 def list_degrees(
     source: StrPath,
     devices: int,
     *,
     degrees: Degrees = UNCHANGED,
     reading: Reading = DEFAULTS,
+    device_memory: int | None = None,
 ) -> list[Candidate]:
-    """Every setting for this many devices: those that fit come first, the leanest leading."""
-    from stratckpt.launching.deriving import Described, deriver_for
-    from stratckpt.placing.search import candidates
+    """Every setting for this many devices, with the `degrees` that are given held fixed.
 
-    described = Described.read(locate(source), reading)
-    described.note_doubt()
-    found = candidates(
-        deriver_for(described.outline, described.evidence, degrees), devices, degrees
-    )
-    return sorted(found, key=lambda one: (one.obstacle is not None, one.bytes_per_rank or 0))
+    Those that fit come first: the nearest to the job's own, or without a job the leanest.
+    """
+    found = size_job(source, devices, degrees=degrees, reading=reading, device_memory=device_memory)
+    return list(found.candidates)
+
+
+@command
+def size_job(
+    source: StrPath, devices: int, *, degrees: Degrees, reading: Reading, device_memory: int | None
+) -> Sizing:
+    """`list_degrees`, with the terms on which the settings were judged."""
+    from stratckpt.workflows.sizing import size
+
+    return size(locate(source), devices, degrees, reading, device_memory)

@@ -16,8 +16,10 @@ from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.origin.evidence import STACKED_EXPERTS
 from stratckpt.placing import rescaling, roles
 from stratckpt.placing.inventory import Inventory, Kind
+from stratckpt.placing.notes import Notes
 from stratckpt.placing.optimizer import OptimizerSharding
 from stratckpt.placing.rescaling import UnknownRoleError
+from stratckpt.strategy.files import Operator
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import some
 
@@ -27,6 +29,8 @@ _USE_THE_COMPILER = "keep that degree, or give the compiler's strategy with --to
 
 @dataclass(frozen=True)
 class Cut:
+    """How one kind of parameter is cut."""
+
     spec: LayoutSpec | None
     """None for a buffer that the trainer gives no layout."""
     operators: list[OperatorCuts]
@@ -36,12 +40,15 @@ class Cut:
 
 
 class Cutting:
+    """Cuts the kinds of an inventory for one parallelism."""
+
     def __init__(self, inventory: Inventory, olds: list[Parallelism], new: Parallelism) -> None:
         """`olds` has the parallelism of each of the inventory's strategies."""
         self.inventory, self.olds, self.new = inventory, olds, new
-        self._optimizer = OptimizerSharding(new, inventory)
-        self._assumed: dict[str, None] = {}
+        self.optimizer = OptimizerSharding(new, inventory)
+        self._notes = Notes()
         self._following_dp: list[str] = []
+        self._batchless: list[str] = []
 
     def cut(self, kind: Kind, *, is_tied_copy: bool = False) -> Cut:
         try:
@@ -56,12 +63,20 @@ class Cutting:
             raise StratckptError(f"{kind.names[0]}: {error.message}", hint=hint) from None
         return cut
 
-    def notes(self) -> list[str]:
-        notes = list(self._assumed)
+    def notes(self) -> Notes:
+        """What there is to say of the cuts made so far."""
+        notes = self._notes
         if self._following_dp:
             patterns = some(fold(self._following_dp))
-            notes.append(f"cut across data-parallel ranks too, as in the source: {patterns}")
-        return notes + self._optimizer.notes()
+            notes.remark(f"cut across data-parallel ranks too, as in the source: {patterns}")
+        if self._batchless:
+            notes.guess(
+                f"with dp 1 no batch is cut, so nothing shows which ranks share a slice of "
+                f"{some(fold(self._batchless))}",
+                "give --like STRATEGY, one of this model with dp and mp above 1",
+            )
+        self.optimizer.report(notes)
+        return notes
 
     def _pynative(self, kind: Kind) -> LayoutSpec | None:
         name, role, own = kind.names[0], kind.role, kind.specs[0]
@@ -83,11 +98,11 @@ class Cutting:
         if by_role and not self._is_rescaled(kind, template):
             layout, template = by_role, 0
             operators: list[OperatorCuts] = [() for _ in self.inventory.operators[0][kind.names[0]]]
-            if kind.role and kind.role.cut_unless_vocab_emb_dp and not self.inventory.job:
-                self._assumed["vocab_emb_dp is True, the default; --config says otherwise"] = None
         else:
             layout, operators = self._rescaled(kind, template, is_tied_copy)
-        spec = replace(self._optimizer.apply(kind, layout), tensor_shape=kind.shape)
+        if kind.role and kind.role.cut_unless_vocab_emb_dp:
+            self._note_vocabulary(layout)
+        spec = replace(self.optimizer.apply(kind, layout), tensor_shape=kind.shape)
         for own in kind.specs[0][:1]:
             manual = {"split_shape": own.split_shape, "indices_offset": own.indices_offset}
             spec = replace(spec, field=own.field, **manual)  # type: ignore[arg-type]
@@ -95,10 +110,29 @@ class Cutting:
 
     def _by_role(self, kind: Kind, parallelism: Parallelism) -> Layout:
         assert kind.role
-        job = self.inventory.job
-        is_whole = job.config.switch(keys.VOCAB_EMB_DP, default=True) if job else True
+        is_whole = self._keeps_vocabulary_whole(parallelism)
         ndim = kind.specs[0][0].ndim if kind.shape is None else len(kind.shape)
         return roles.graph_layout(kind.role, ndim, kind.shape, parallelism, vocab_emb_dp=is_whole)
+
+    def _keeps_vocabulary_whole(self, parallelism: Parallelism) -> bool:
+        """A legacy job's `vocab_emb_dp`, which MindFormers' trainer switches off in a pipeline."""
+        job = self.inventory.job
+        if parallelism.pp > 1 and self.inventory.is_for_launch:
+            return False
+        return job.config.switch(keys.VOCAB_EMB_DP, default=True) if job else True
+
+    def _note_vocabulary(self, layout: Layout) -> None:
+        """Without a YAML, the new job must be told whether mp cuts the vocabulary."""
+        if self.inventory.job or self.new.mp == 1:
+            return
+        is_whole = layout.mesh_cuts[0] == 1
+        is_whole &= self._notes.keys.get(keys.VOCAB_EMB_DP, True)  # Either weight may not divide.
+        self._notes.keys[keys.VOCAB_EMB_DP] = is_whole
+        if is_whole and self.new.pp > 1 and not self.inventory.is_for_launch:
+            self._notes.remark(
+                "mp does not cut the vocabulary, as in the source. MindFormers' trainer does in a "
+                "pipeline: for its layouts, give --config JOB"
+            )
 
     def _is_rescaled(self, kind: Kind, template: int) -> bool:
         """Whether a strategy knows better than the family's table how a parameter is cut."""
@@ -106,10 +140,17 @@ class Cutting:
         old, specs = self.olds[template], kind.specs[template]
         if not specs or old.trainer != "graph" or (old.mp == 1 and self.new.mp > 1):
             return False
-        is_as_expected = specs[0].layout.mesh_cuts == self._by_role(kind, old).mesh_cuts
+        cuts = specs[0].layout.mesh_cuts
         if self.inventory.is_legacy:  # Its operators have cuts, which only rescaling keeps.
-            is_chosen_by_job = kind.role.is_vocabulary and self.inventory.job is not None
-            return not is_chosen_by_job or (is_as_expected and old.cp == self.new.cp == 1)
+            is_reset = self.new.pp > 1 and self.inventory.is_for_launch
+            if not kind.role.is_vocabulary or not (self.inventory.job or is_reset):
+                return True
+            wanted = self._by_role(kind, replace(old, pp=self.new.pp))
+            is_cut = self._by_role(kind, self.new).mesh_cuts[0] > 1
+            return (
+                cuts == wanted.mesh_cuts and is_cut == (cuts[0] > 1) and old.cp == self.new.cp == 1
+            )
+        is_as_expected = cuts == self._by_role(kind, old).mesh_cuts
         is_padded = kind.role.is_vocabulary and kind.shape is not None
         return self.inventory.source.has_layouts and not is_as_expected and not is_padded
 
@@ -117,8 +158,11 @@ class Cutting:
     def _template(self) -> int:
         """The strategy whose cuts are rescaled: the source's own, if it can tell."""
         source, *like = self.inventory.strategies
-        if like and self.olds[0].mp == 1 and (self.new.mp > 1 or not any(source.operators())):
-            self._assumed[f"cuts are those of {like[0].path} ({self.olds[1].setting})"] = None
+        old, new = self.olds[0], self.new
+        hides_mp = old.mp == 1 and (new.mp > 1 or not any(source.operators()))
+        hides_dp = old.replicas == 1 < new.replicas and min(self.olds[-1].dp, self.olds[-1].mp) > 1
+        if like and (hides_mp or hides_dp):
+            self._notes.remark(f"cuts are those of {like[0].path} ({self.olds[1].setting})")
             return 1
         return 0
 
@@ -131,9 +175,9 @@ class Cutting:
         if kind.shape is not None and spec.ndim > len(kind.shape):
             spec = spec.fitted(kind.shape)
         originals = self.inventory.operators[template][name]
-        if old.dp == 1 and new.dp > 1 and any(operator.cuts for operator in originals):
-            note = "with dp 1 no batch is cut; every operator is taken to cut its own by dp"
-            self._assumed[note] = None
+        is_newly_replicated = old.dp == 1 < new.dp and new.mp > 1 and spec.layout.shards > 1
+        if is_newly_replicated and not kind.role and _hide_the_batch(originals, spec.layout):
+            self._batchless += kind.names
         if self._holds_experts(name, spec.layout, old):
             layout = rescaling.rescale_experts(spec.layout, old, new)
             return layout, [operator.cuts if old == new else () for operator in originals]
@@ -172,3 +216,16 @@ class Cutting:
             where=strategies[template].path,
             hint=hint,
         )
+
+
+def _hide_the_batch(operators: list[Operator], layout: Layout) -> bool:
+    """Whether a weight's operators leave open where dp will cut their activations.
+
+    dp takes an activation's dim 0, unless that is cut already or counts experts.
+    """
+    return any(
+        operator.primitive == "BatchMatMul"
+        or operator.cuts[1 - rescaling.weight_input(operator, layout)][:1] not in ((), (1,))
+        for operator in operators
+        if len(operator.cuts) > 1
+    )

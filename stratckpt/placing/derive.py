@@ -4,22 +4,24 @@
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from stratckpt.core import names
 from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.errors import StratckptError
-from stratckpt.jobs.constraints import Counts, obstacles
+from stratckpt.findings import Problem
+from stratckpt.jobs.batch import read_batch
+from stratckpt.jobs.constraints import obstacles
 from stratckpt.jobs.parallelism import Parallelism
-from stratckpt.options import Degrees
 from stratckpt.origin.evidence import STACKED_EXPERTS, Evidence
 from stratckpt.placing import rescaling
 from stratckpt.placing.cutting import SEE_DEGREES, Cut, Cutting
-from stratckpt.placing.inventory import Inventory, Kind
-from stratckpt.placing.request import requested
-from stratckpt.placing.staging import StagesByName, Staging
+from stratckpt.placing.inventory import Inventory
+from stratckpt.placing.notes import Notes
+from stratckpt.placing.staging import Staging
 from stratckpt.results.degrees import Derivation
 from stratckpt.strategy.files import PIPELINE_LINKS, TABLE_LOOKUPS
 from stratckpt.strategy.model import Stage, Strategy
@@ -27,9 +29,15 @@ from stratckpt.strategy.model import Stage, Strategy
 
 @dataclass(frozen=True)
 class Derived:
+    """A target's strategy, and what comes with it."""
+
     strategy: Strategy
     parallelism: Parallelism
     derivation: Derivation
+    guesses: tuple[Problem, ...]
+    """The choices that nothing settles. No weights are written on them unless the user accepts."""
+    keys: Mapping[str, Any]
+    """Dotted keys that a job must have for these layouts, where no YAML was given."""
 
 
 @dataclass(frozen=True)
@@ -40,23 +48,15 @@ class Deriver:
     evidence: Evidence
     like: Parallelism | None = None
 
-    def by_degrees(self, degrees: Degrees, devices: int | None = None) -> Derived:
-        for glob in degrees.opt_exclude:
-            names.require_match(glob, self.inventory.roles, "--opt-exclude")
-        layers = self.inventory.layers.count
-        return self._agreed(lambda reading: requested(reading, degrees, layers, devices))
-
     def by_parallelism(self, new: Parallelism) -> Derived:
-        return self._agreed(lambda _: new)
+        return self.agreed(lambda _: new)
 
     def derive(self, new: Parallelism) -> Derived:
         inventory, old = self.inventory, self.evidence.parallelism
-        self.require_fit(new, counts_heads=inventory.job is not None)
-        notes: list[str] = []
-        if new.mp != old.mp and any(kind.shape is None for kind in inventory.kinds):
-            notes.append(f"shapes are unknown, so they are taken to divide by mp {new.mp}")
-        stages_of = self._staging.deal(new, notes)
-        cutting = self._cutting(new)
+        self.require_fit(new)
+        cutting = self.cutting(new)
+        staging = Notes()
+        stages_of = self.staging.deal(new, staging)
         path = inventory.source.strategy.path
         stages = {number: Stage(number, path=path) for number in range(new.pp)}
         for kind in inventory.kinds:
@@ -72,23 +72,19 @@ class Deriver:
             self._enter_links(stages, new)
         held = Counter(new.layer_stages)
         layers = tuple(held[stage] for stage in range(new.pp)) if held else ()
-        derivation = Derivation(old.setting, new.setting, layers, (*notes, *cutting.notes()))
-        return Derived(Strategy(path, stages), new, derivation)
+        notes = cutting.notes()
+        if new.mp != old.mp and any(kind.shape is None for kind in inventory.kinds):
+            notes.remark(f"shapes are unknown, so they are taken to divide by mp {new.mp}")
+        if cutting.optimizer.goes_by_size:
+            new = replace(new, opt_threshold_kib=cutting.optimizer.threshold_kib)
+        unsettled = staging.guesses | notes.guesses
+        guesses = tuple(Problem(text, path, hint=way_out) for text, way_out in unsettled.items())
+        said = (*staging.remarks, *notes.remarks, *(() if inventory.is_for_launch else unsettled))
+        derivation = Derivation(old.setting, new.setting, layers, said)
+        return Derived(Strategy(path, stages), new, derivation, guesses, notes.keys)
 
-    def largest_rank(self, new: Parallelism) -> int | None:
-        """Its bytes, if all shapes are known. Raises as `derive` does, and is much quicker."""
-        cutting = self._cutting(new)
-        sizes = {}
-        for kind in self.inventory.kinds:
-            sample = Stage(0)
-            self._enter(sample, kind.names[0], cutting.cut(kind), new)
-            sizes[kind] = self.inventory.source.rank_bytes(sample)
-        held = self._kinds_by_stage(replace(new, dp=1, cp=1, mp=1, ep=1))
-        if None in sizes.values():
-            return None
-        return max(sum((sizes[kind] or 0) * n for kind, n in stage.items()) for stage in held)
-
-    def require_fit(self, new: Parallelism, *, counts_heads: bool) -> None:
+    def require_fit(self, new: Parallelism) -> None:
+        """Raise unless the trainer can build this model with these degrees."""
         inventory = self.inventory
         if new.devices > MAX_DEVICES:
             raise StratckptError(f"{new.devices} devices are past the limit of {MAX_DEVICES}")
@@ -99,8 +95,7 @@ class Deriver:
             raise StratckptError("the pynative trainer needs a layer in every chunk")
         if new.ep > 1 and new.ep != self.evidence.parallelism.ep and not self.has_experts:
             raise StratckptError(f"ep is {new.ep}, but no weight of the source holds experts")
-        counts = inventory.counts if counts_heads else Counts(experts=inventory.counts.experts)
-        for obstacle in obstacles(new, counts):
+        for obstacle in obstacles(new, inventory.counts):
             raise StratckptError(obstacle.message, hint=SEE_DEGREES)
 
     @cached_property
@@ -109,21 +104,21 @@ class Deriver:
         return self.evidence.parallelism.ep > 1 or any(named)
 
     @cached_property
-    def _staging(self) -> Staging:
+    def staging(self) -> Staging:
         inventory = self.inventory
         old = self.evidence.parallelism
         if not inventory.source.has_layouts:  # Whatever its job was, it is all on one stage now.
             old = Parallelism(trainer=old.trainer)
         return Staging(inventory.roles, inventory.layers, old, inventory.strategies)
 
-    def _cutting(self, new: Parallelism) -> Cutting:
+    def cutting(self, new: Parallelism) -> Cutting:
         old, source = self.evidence.parallelism, self.inventory.source
         if not source.has_layouts:
             old = Parallelism(dp=source.strategy.devices, trainer=old.trainer)
         return Cutting(self.inventory, [old, *filter(None, [self.like])], new)
 
-    def _agreed(self, target_for: Callable[[Evidence], Parallelism]) -> Derived:
-        """Stops where another reading of the source would give another target."""
+    def agreed(self, target_for: Callable[[Evidence], Parallelism]) -> Derived:
+        """Derive the target, and raise if another reading of the source would give another."""
         derived = self.derive(target_for(self.evidence))
         for rival in self.evidence.rivals:
             reading = Evidence(rival, self.evidence.model)
@@ -147,36 +142,31 @@ class Deriver:
                 "and expert parallelism; or give the compiler's strategy with --to",
             )
 
-    @cached_property
-    def _dealt(self) -> dict[Parallelism, list[Counter[Kind]]]:
-        return {}
-
-    def _kinds_by_stage(self, pipeline: Parallelism) -> list[Counter[Kind]]:
-        if pipeline not in self._dealt:
-            stages_of: StagesByName = self._staging.deal(pipeline, [])
-            held: list[Counter[Kind]] = [Counter() for _ in range(pipeline.pp)]
-            for kind in self.inventory.kinds:
-                for stage in (stage for name in kind.names for stage in stages_of[name]):
-                    held[stage][kind] += 1
-            self._dealt[pipeline] = held
-        return self._dealt[pipeline]
-
     def _enter(self, stage: Stage, name: str, cut: Cut, new: Parallelism) -> None:
-        """Optimizer state copies its parameter's layout. Graph pipelines add accumulators."""
+        """List a parameter in a stage, with its optimizer state and accumulator laid out alike."""
         if cut.spec is None:
             return
         state = self.inventory.states[name]
-        was_pipeline = self.inventory.source.strategy.stage_count > 1
-        if new.trainer == "pynative" or (new.pp == 1 and was_pipeline):
-            state = [one for one in state if not names.is_accumulator(one)]
-        elif new.pp > 1 and state and not (was_pipeline and self._lists_operators):
-            state = [*state, f"{names.ACCUMULATOR}.{name}"]
+        accumulator = f"{names.ACCUMULATOR}.{name}"
+        if not self._accumulates(new):
+            state = [one for one in state if one != accumulator]
+        elif state and not self._lists_accumulators:
+            state = [*state, accumulator]
         stage.parameters |= dict.fromkeys([name, *state], cut.spec)
 
+    def _accumulates(self, new: Parallelism) -> bool:
+        """Whether the new job adds up gradients in parameters of their own."""
+        inventory = self.inventory
+        if new.trainer == "pynative" or new.pp > 1:
+            return new.trainer == "graph"
+        if inventory.job and inventory.lists_all:
+            return read_batch(inventory.job.config, new).micro_count > 1
+        return self._lists_accumulators and inventory.source.strategy.stage_count == 1
+
     @cached_property
-    def _lists_operators(self) -> bool:
-        """Whether the source is the compiler's own account, which has every accumulator."""
-        return any(stage.operators for stage in self.inventory.source.strategy.stages.values())
+    def _lists_accumulators(self) -> bool:
+        """Whether the source has them, for just those parameters that the compiler gives one."""
+        return any(map(names.is_accumulator, self.inventory.source.owners))
 
     def _enter_operators(self, stage: Stage, name: str, cut: Cut, own: tuple[int, ...]) -> None:
         originals = self.inventory.operators[cut.template][name]
@@ -186,7 +176,7 @@ class Deriver:
                 stage.operators[operator.name] = cuts
 
     def _enter_links(self, stages: dict[int, Stage], new: Parallelism) -> None:
-        """Send and Receive entries hold only while the stages' boundaries stay where they are."""
+        """Carry over Send and Receive entries, which hold while the stages' boundaries stay."""
         old = self.evidence.parallelism.mesh
         for link in self.inventory.source.strategy.operators():
             if link.primitive in PIPELINE_LINKS and (old.dp > 1 or new.replicas == 1):

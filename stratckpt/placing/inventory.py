@@ -32,7 +32,7 @@ class Kind:
     role: Weight | None
     shape: Shape | None
     nbytes: int | None
-    """As the new job holds it."""
+    """The whole tensor's size, in the type that the new job holds it in."""
     specs: tuple[tuple[LayoutSpec, ...], ...]
     """In the source and in the strategy of --like, an entry for each stage that has it."""
     is_excluded: bool
@@ -40,6 +40,8 @@ class Kind:
 
 @dataclass(frozen=True, eq=False)
 class Inventory:
+    """A source's parameters, grouped into kinds, with the evidence for their layouts."""
+
     source: Outline
     strategies: Sequence[Strategy]
     """The source's, and that of --like."""
@@ -54,6 +56,11 @@ class Inventory:
     def is_legacy(self) -> bool:
         return self.model is not None and self.model.family.is_legacy
 
+    @property
+    def is_for_launch(self) -> bool:
+        """Whether a trainer will take the layouts up. A bare strategy may be any script's."""
+        return self.job is not None or self.source.checkpoint is not None
+
     @cached_property
     def expected(self) -> dict[str, Parameter]:
         """The job's parameters. Empty unless it gives its model in full."""
@@ -62,7 +69,7 @@ class Inventory:
 
     @cached_property
     def roles(self) -> dict[str, Weight | None]:
-        """Of the model's own parameters, not their optimizer state."""
+        """The role of each of the model's own parameters. None where no table has one."""
         model, source = self.model, self.source
         if not model:
             return dict.fromkeys(source.parameters)
@@ -133,16 +140,6 @@ class Inventory:
     @cached_property
     def optimizer_settings(self) -> list[OptimizerShards]:
         return list(map(optimizer_shards_in, self.strategies))
-
-    @cached_property
-    def smallest_sharded(self) -> int | None:
-        """The bytes of the smallest parameter that a strategy shows the optimizer to shard."""
-        sizes = (
-            kind.nbytes
-            for kind in self.kinds
-            if kind.nbytes and any(s.layout.optimizer_shards > 1 for x in kind.specs for s in x)
-        )
-        return min(sizes, default=None)
 
     @cached_property
     def uses_muon(self) -> bool:

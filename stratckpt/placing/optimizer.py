@@ -1,96 +1,132 @@
-"""Which parameters the graph trainer's optimizer shards. Models exempt some of any size."""
+"""Which parameters the graph trainer's optimizer shards.
+
+It shards those of at least a threshold's size, unless the model exempts them. A job states the
+threshold. Without one, the source's choices bound it, and the new job is told which one was used.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
 from stratckpt.core.patterns import fold
 from stratckpt.errors import StratckptError
 from stratckpt.jobs.parallelism import OptimizerShards, Parallelism
+from stratckpt.origin.layers import INPUT_SIDE
 from stratckpt.placing.inventory import Inventory, Kind
+from stratckpt.placing.notes import Notes
 from stratckpt.strategy.spec import ALL_REPLICAS, LayoutSpec, replica_step
-from stratckpt.text import byte_size, counted, some
+from stratckpt.text import byte_size, some
 
-COMPILER_THRESHOLD_BYTES = 64 << 10
+COMPILER_THRESHOLD_KIB = 64
 
 
 @dataclass
 class OptimizerSharding:
     new: Parallelism
     inventory: Inventory
-    _by_size: dict[Kind, bool] = field(default_factory=dict)
+    goes_by_size: bool = False
+    """Whether the threshold has decided for some parameter."""
+    _maybe_exempt: list[str] = field(default_factory=list)
     _indivisible: list[str] = field(default_factory=list)
     _is_unchecked: bool = False
 
     def apply(self, kind: Kind, layout: Layout) -> LayoutSpec:
         """The entry for parameters that have this layout before the optimizer's cut."""
+        spec = LayoutSpec.of(layout)
         pieces = _pieces(layout, self.new.opt_shard)
-        if pieces > 1 and self._is_wanted(kind):
-            self._is_unchecked |= kind.shape is None
-            if _divides(layout, pieces, kind.shape):
-                sharded = replace(layout, optimizer_shards=pieces)
-                size = ALL_REPLICAS if self.new.opt_shard == "full" else pieces
-                return replace(
-                    LayoutSpec.of(layout), shard_step=replica_step(sharded), shard_size=size
-                )
+        if pieces == 1 or not self._is_wanted(kind):
+            return spec
+        self._is_unchecked |= kind.shape is None
+        if not _divides(layout, pieces, kind.shape):
             self._indivisible += kind.names
-        return LayoutSpec.of(layout)
+            return spec
+        if self._may_be_exempt(kind):
+            self._maybe_exempt += kind.names
+        step = replica_step(replace(layout, optimizer_shards=pieces))
+        size = ALL_REPLICAS if self.new.opt_shard == "full" else pieces
+        return replace(spec, shard_step=step, shard_size=size)
 
-    def notes(self) -> list[str]:
-        notes = []
-        if self._by_size:
-            doubtful = sum(len(kind.names) for kind in self._by_size)
-            sharded = sum(len(kind.names) for kind, is_large in self._by_size.items() if is_large)
-            notes.append(
-                f"nothing shows whether the optimizer shards {counted(doubtful, 'parameter')}, so "
-                f"it shards the {sharded} above the threshold of {byte_size(self._threshold)}, as "
-                "the compiler would. --opt-threshold KIB gives another, and --opt-exclude GLOB "
-                "names parameters that the model exempts"
+    @cached_property
+    def threshold_kib(self) -> int:
+        """The stated one; else the compiler's default, or the nearest that the source allows."""
+        if self.new.opt_threshold_kib is not None:
+            return self.new.opt_threshold_kib
+        shown = [(k, self._shown(k), k.nbytes >> 10) for k in self.inventory.kinds if k.nbytes]
+        skipped = [n for k, shards, n in shown if shards is False and k.role and self._allows(k)]
+        least = max([COMPILER_THRESHOLD_KIB, *(kib + 1 for kib in skipped)])
+        return min([least, *(kib for _, shards, kib in shown if shards)])
+
+    def report(self, notes: Notes) -> None:
+        if self.goes_by_size and self.new.opt_threshold_kib is None:
+            notes.remark(
+                f"the optimizer shards from a threshold of {byte_size(self.threshold_kib << 10)}; "
+                "--opt-threshold KIB gives another, and --opt-exclude GLOB exempts parameters"
+            )
+        if self._maybe_exempt:
+            notes.guess(
+                f"nothing shows whether the model lets the optimizer shard "
+                f"{some(fold(self._maybe_exempt))}",
+                "give --like STRATEGY, one of this model with optimizer sharding, or name what "
+                "the model exempts with --opt-exclude GLOB",
             )
         if self._indivisible:
             patterns = some(fold(self._indivisible))
-            notes.append(f"not optimizer-sharded, as the pieces do not divide: {patterns}")
+            notes.remark(f"not optimizer-sharded, as the pieces do not divide: {patterns}")
         if self._is_unchecked:
-            notes.append("shapes are unknown, so optimizer shards are taken to divide evenly")
-        return notes
+            notes.remark("shapes are unknown, so optimizer shards are taken to divide evenly")
 
     def _is_wanted(self, kind: Kind) -> bool:
         role, inventory = kind.role, self.inventory
-        exemption = role.optimizer_shards if role else "allowed"
         if kind.is_excluded or (role and not role.is_trained):
             return False
         is_stated = self.new.opt_threshold_kib is not None and kind.nbytes is not None
-        is_large = kind.nbytes is None or kind.nbytes > self._threshold
-        is_exempt = exemption == "never" or (exemption == "not with Muon" and inventory.uses_muon)
-        if is_stated and inventory.job and not is_large:
+        if is_stated and inventory.job and not self._is_large(kind):
             return False
         if is_stated and role and (inventory.job or not inventory.is_legacy):
-            return is_large and not is_exempt
-        if (shown := _shown_choice(kind, inventory.optimizer_settings)) is not None:
+            return self._is_large(kind) and self._allows(kind)
+        if (shown := self._shown(kind)) is not None:
             return shown
-        if is_exempt:
+        if not self._allows(kind):
             return False
-        if kind.nbytes is None and self._threshold:
+        if kind.nbytes is None and self.threshold_kib:
             raise StratckptError(
                 f"{kind.names[0]}: nothing shows whether the optimizer shards it, and its size is "
                 "unknown",
                 hint="give the run, a JSON strategy or --config, or --like a strategy with "
                 "optimizer sharding",
             )
-        self._by_size[kind] = is_large
-        return is_large
+        self.goes_by_size = True
+        return self._is_large(kind)
 
-    @property
-    def _threshold(self) -> int:
-        """The compiler's default, unless a smaller sharded parameter shows that it was lowered."""
-        if self.new.opt_threshold_kib is not None:
-            return self.new.opt_threshold_kib << 10
-        smallest = self.inventory.smallest_sharded
-        return min(COMPILER_THRESHOLD_BYTES, smallest - 1) if smallest else COMPILER_THRESHOLD_BYTES
+    def _is_large(self, kind: Kind) -> bool:
+        return kind.nbytes is None or kind.nbytes >= self.threshold_kib << 10
+
+    def _allows(self, kind: Kind) -> bool:
+        """Whether the family's table lets the optimizer shard it."""
+        exemption = kind.role.optimizer_shards if kind.role else "allowed"
+        return exemption == "allowed" or (exemption != "never" and not self.inventory.uses_muon)
+
+    def _may_be_exempt(self, kind: Kind) -> bool:
+        """Whether it is an embedding or a vector, which models exempt, and nothing says either way.
+
+        A user who gives the threshold or the exemptions by hand has said.
+        """
+        inventory = self.inventory
+        is_by_hand = self.new.opt_threshold_kib is not None and not inventory.job
+        if kind.role or is_by_hand or inventory.opt_exclude or self._shown(kind) is not None:
+            return False
+        if inventory.model and not inventory.is_legacy:  # MCore exempts only its counters.
+            return False
+        return len(kind.shape or ()) == 1 or bool(INPUT_SIDE.search(kind.names[0]))
+
+    def _shown(self, kind: Kind) -> bool | None:
+        return _shown_choice(kind, self.inventory.optimizer_settings)
 
 
 def _shown_choice(kind: Kind, settings: Sequence[OptimizerShards]) -> bool | None:
+    """Whether a strategy has it sharded. None where none had the chance."""
     for specs, setting in zip(kind.specs, settings, strict=True):
         for spec in specs:
             if spec.layout.optimizer_shards > 1:

@@ -17,10 +17,11 @@ from stratckpt.text import counted
 
 
 def requested(source: Evidence, degrees: Degrees, layers: int, devices: int | None) -> Parallelism:
+    """The source's parallelism with these degrees. `devices` gives dp, unless they do."""
     old = source.parallelism
     if degrees.cp:
         old = replace(old, dp=old.dp // source.shown_cp, cp=old.cp * source.shown_cp)
-    pp, interleave = _stages(old, degrees)
+    pp, interleave = pipeline_of(old, degrees)
     threshold = degrees.opt_threshold_kib
     new = replace(
         old,
@@ -28,12 +29,12 @@ def requested(source: Evidence, degrees: Degrees, layers: int, devices: int | No
         cp=degrees.cp or old.cp,
         mp=degrees.mp or old.mp,
         ep=degrees.ep or old.ep,
-        pp=pp,
-        interleave=interleave,
         opt_shard=degrees.opt_shard or old.opt_shard,
         opt_threshold_kib=old.opt_threshold_kib if threshold is None else threshold,
-        folds_back=old.folds_back and interleave == 2,
     )
+    if degrees.pp and not source.job:  # A stated pp deals the layers evenly, unless a YAML does.
+        new = replace(new, chunks=())
+    new = staged(new, pp, interleave, degrees, layers)
     if devices and not degrees.dp:
         new = replace(new, dp=max(devices * new.dp // new.devices, 1))
     if devices not in (None, new.devices):
@@ -41,14 +42,28 @@ def requested(source: Evidence, degrees: Degrees, layers: int, devices: int | No
             f"{new.setting.degrees} is for {counted(new.devices, 'device')}, "
             f"but --devices is {devices}"
         )
-    is_same_pipeline = (pp, interleave) == (old.pp, old.interleave)
-    is_kept = is_same_pipeline and (source.job is not None or degrees.pp is None)
-    if is_kept and not degrees.stage_layers and degrees.offset is None:
-        return new
-    return replace(new, chunks=_chunks(degrees, layers, pp, interleave))
+    return new
 
 
-def _stages(old: Parallelism, degrees: Degrees) -> tuple[int, int]:
+def staged(
+    old: Parallelism, pp: int, interleave: int, degrees: Degrees, layers: int
+) -> Parallelism:
+    """`old` in another pipeline. Its layers stay where they are if that is the same one."""
+    is_dealt_anew = (
+        degrees.stage_layers or degrees.offset is not None or (layers and not old.chunks)
+    )
+    if (pp, interleave) == (old.pp, old.interleave) and not is_dealt_anew:
+        return old
+    return replace(
+        old,
+        pp=pp,
+        interleave=interleave,
+        chunks=_chunks(degrees, layers, pp, interleave),
+        folds_back=old.folds_back and interleave == 2,
+    )
+
+
+def pipeline_of(old: Parallelism, degrees: Degrees) -> tuple[int, int]:
     """pp and the interleaving, which a list of layers or of offsets shows too."""
     pp, interleave, offset = degrees.pp, degrees.interleave, degrees.offset
     if degrees.stage_layers:

@@ -1,39 +1,102 @@
-"""The settings that a number of devices allows."""
+"""The degrees that multiply to a number of devices, and how far each set is from a job's own."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from math import isqrt, log2
 
-from stratckpt.core.limits import MAX_DEVICES
-from stratckpt.errors import StratckptError
+from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.options import Degrees
-from stratckpt.placing.derive import Deriver
-from stratckpt.placing.request import requested
-from stratckpt.results.degrees import Candidate
+from stratckpt.placing.request import pipeline_of, staged
+
+MAX_CP, MAX_INTERLEAVE = 8, 4
+"""The search goes higher only for a job that is higher already."""
+_COST_OF_DOUBLING = {"ep": 1.0, "interleave": 0.5, "pp": 1.25, "mp": 1.5, "cp": 2.0}
+"""Roughly how much each changes a job's communication and activations. dp changes neither."""
 
 
-def candidates(deriver: Deriver, devices: int, fixed: Degrees) -> Iterator[Candidate]:
-    """cp and the interleaving stay as they are where they can, as memory is not what sets them."""
-    if not 1 <= devices <= MAX_DEVICES:
-        raise StratckptError(f"devices is {devices}; expected 1 to {MAX_DEVICES}")
-    old, layers = deriver.evidence.parallelism, deriver.inventory.layers.count
-    cp = fixed.cp or max(n for n in _divisors(old.cp) if devices % n == 0)
-    if devices % cp:
-        raise StratckptError(f"--cp {cp} does not divide {devices} devices")
-    experts = deriver.inventory.counts.experts or old.ep
-    for pp in (n for n in _divisors(devices // cp) if n <= max(1, layers)):
-        interleave = 1 if pp == 1 else min(fixed.interleave or old.interleave, layers // pp)
-        for mp in _divisors(devices // cp // pp):
-            dp = devices // cp // pp // mp
-            width = dp * mp * (cp if old.trainer == "pynative" else 1)
-            for ep in [fixed.ep] if fixed.ep else [n for n in _divisors(experts) if width % n == 0]:
-                degrees = replace(fixed, dp=dp, cp=cp, mp=mp, ep=ep, pp=pp, interleave=interleave)
-                new = requested(deriver.evidence, degrees, layers, None)
-                try:
-                    deriver.require_fit(new, counts_heads=True)
-                    yield Candidate(new.setting, deriver.largest_rank(new), None)
-                except StratckptError as error:
-                    yield Candidate(new.setting, None, error.message)
+@dataclass(frozen=True)
+class Space:
+    """The settings to search."""
+
+    own: Parallelism
+    fixed: Degrees
+    layers: int
+    """0 where the layers are unknown, which keeps the stages as they are."""
+    experts: int | None
+    has_known_cuts: bool
+    """If not, cp and the interleaving do not grow, as the model may have neither."""
+    _dealt: dict[tuple[int, int], Parallelism] = field(default_factory=dict)
+
+    def settings(self, devices: int, dp_divides: int | None = None) -> Iterator[Parallelism]:
+        """Every setting, with the job's own optimizer sharding and unchecked against the model."""
+        fixed, is_pynative = self.fixed, self.own.trainer == "pynative"
+        for pp, rounds in self._pipelines(devices):
+            for cp in self._context_degrees(devices // pp):
+                for mp in _among(fixed.mp, divisors(devices // pp // cp)):
+                    dp = devices // pp // cp // mp
+                    if fixed.dp not in (None, dp) or (dp_divides and dp_divides % dp):
+                        continue
+                    width = dp * mp * (cp if is_pynative else 1)
+                    eps = (n for n in divisors(self.experts or self.own.ep) if width % n == 0)
+                    for ep in [fixed.ep] if fixed.ep else eps:
+                        yield replace(self._staged(pp, rounds), dp=dp, cp=cp, mp=mp, ep=ep)
+
+    def other_shards(self, new: Parallelism) -> list[int]:
+        """The shard sizes to try, nearest first, where the job's leaves too much on a rank."""
+        own = new.opt_shard
+        if self.fixed.opt_shard or not isinstance(own, int):
+            return []
+        most = new.stage_devices if new.trainer == "graph" else new.dp
+        leaner = (n for n in divisors(most)[1:] if n > own or (most % own and own < most))
+        return sorted(leaner, key=lambda n: abs(log2(n / own)))
+
+    def distance(self, new: Parallelism) -> tuple[float, ...]:
+        """A sort key. Of two as near, the one with the smaller share of the model comes first."""
+        own, cost = self.own, 0.0
+        for name, weight in _COST_OF_DOUBLING.items():
+            cost += weight * abs(log2(getattr(new, name) / getattr(own, name)))
+        return round(cost, 6), -new.mp * new.pp, -new.ep, new.cp, new.interleave, new.mp
+
+    def _pipelines(self, devices: int) -> list[tuple[int, int]]:
+        """Each pp and interleaving that leaves every chunk a layer, and the job's own."""
+        own, fixed = self.own, self.fixed
+        if fixed.stage_layers or fixed.offset is not None:
+            return [shape for shape in [pipeline_of(own, fixed)] if devices % shape[0] == 0]
+        most = max(own.interleave, MAX_INTERLEAVE if self.has_known_cuts else 1)
+        return [
+            (pp, rounds)
+            for pp in _among(fixed.pp, divisors(devices))
+            for rounds in ([fixed.interleave] if fixed.interleave else range(1, most + 1))
+            if pp > 1 or rounds == 1
+            if pp * rounds <= max(self.layers, 1) or (pp, rounds) == (own.pp, own.interleave)
+        ]
+
+    def _staged(self, pp: int, rounds: int) -> Parallelism:
+        if (pp, rounds) not in self._dealt:
+            own, fixed = self.own, self.fixed
+            own = replace(own, opt_shard=fixed.opt_shard or own.opt_shard)
+            if fixed.opt_threshold_kib is not None:
+                own = replace(own, opt_threshold_kib=fixed.opt_threshold_kib)
+            self._dealt[pp, rounds] = staged(own, pp, rounds, fixed, self.layers)
+        return self._dealt[pp, rounds]
+
+    def _context_degrees(self, devices: int) -> list[int]:
+        if self.fixed.cp:
+            return _among(self.fixed.cp, divisors(devices))
+        most = max(self.own.cp, MAX_CP if self.has_known_cuts else 1)
+        return [n for n in divisors(devices) if n <= most]
 
 
-def _divisors(number: int) -> list[int]:
-    return [n for n in range(1, min(number, MAX_DEVICES) + 1) if number % n == 0]
+@lru_cache(maxsize=256)
+def divisors(number: int) -> list[int]:
+    """
+    >>> divisors(12)
+    [1, 2, 3, 4, 6, 12]
+    """
+    small = [n for n in range(1, isqrt(number) + 1) if number % n == 0]
+    return sorted({*small, *(number // n for n in small)})
+
+
+def _among(fixed: int | None, allowed: list[int]) -> list[int]:
+    return [n for n in allowed if fixed in (None, n)]

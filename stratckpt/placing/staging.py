@@ -1,5 +1,6 @@
 """Dealing a model's parameters out to pipeline stages."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from stratckpt.errors import StratckptError
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Weight
 from stratckpt.origin.layers import INPUT_SIDE, OUTPUT_SIDE, Layers
+from stratckpt.placing.notes import Notes
 from stratckpt.strategy.files import PIPELINE_LINKS, TABLE_LOOKUPS
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import some
@@ -18,6 +20,7 @@ from stratckpt.text import some
 StagesByName = dict[str, tuple[int, ...]]
 """Each parameter's stages. A tied one has two."""
 _FIRST, _LAST, _LAST_LAYER = "first", "last", "last layer"
+_FINAL_NORM = re.compile(r"final|norm_out|(^|\.)(ln_f|(layer_?|rms_?)?norm(_f)?)\.")
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,8 @@ class Staging:
     strategies: Sequence[Strategy]
     """The source first."""
 
-    def deal(self, new: Parallelism, notes: list[str]) -> StagesByName:
+    def deal(self, new: Parallelism, notes: Notes) -> StagesByName:
+        """Place each parameter: by its layer, its role, a strategy with stages, or its name."""
         if new.pp == 1:
             return dict.fromkeys(self.roles, (0,))
         of_layer = new.layer_stages
@@ -44,7 +48,7 @@ class Staging:
         embeds_twice = not is_graph and any(name.startswith("mtp.") for name in self.roles)
         listed = self.strategies[0].parameters
         stages: StagesByName = {}
-        guessed: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        by_name: dict[tuple[tuple[str, ...], bool], list[str]] = defaultdict(list)
         for name, role in self.roles.items():
             places: tuple[str, ...] | None
             if is_kept and name in listed:
@@ -57,14 +61,22 @@ class Staging:
                 is_shared = embeds_twice or (len(listed.get(name, ())) > 1 and self._is_graph)
                 places = (_FIRST, _LAST) if role.stage == _FIRST and is_shared else (role.stage,)
             elif (places := self._shown_places(name)) is None:
-                guessed[places := self._places_by_name(name)].append(name)
+                places = self._places_by_name(name)
+                is_sure = self._is_sure(name, places, ends[_LAST] == ends[_LAST_LAYER])
+                by_name[places, is_sure].append(name)
             stages[name] = tuple(sorted({ends[place] for place in places}))
-        for places, placed in guessed.items():
-            patterns = some(fold(placed, list(self.roles)))
-            notes.append(
-                f"{patterns}: in the {' and the '.join(places)} stage, going by name and use"
-            )
-        if empty := set(range(new.pp)).difference(*stages.values()):
+        for (places, is_sure), placed in by_name.items():
+            patterns, where = some(fold(placed, list(self.roles))), " and the ".join(places)
+            if is_sure:
+                notes.remark(f"{patterns}: in the {where} stage, going by name and use")
+            else:
+                notes.guess(
+                    f"nothing shows that {patterns} belongs in the {where} stage alone",
+                    "give --like STRATEGY, one of this model with stages",
+                )
+        empty = set(range(new.pp)).difference(*stages.values())
+        # A tied MCore head has no weight of its own, so the last stage may compute with none.
+        if empty := empty - ({new.pp - 1} if is_graph and all(self.roles.values()) else set()):
             raise StratckptError(f"stage {min(empty)} would hold no parameters")
         return stages
 
@@ -89,6 +101,7 @@ class Staging:
         return None
 
     def _places_by_name(self, name: str) -> tuple[str, ...]:
+        """The ends of the pipeline that a parameter's name and operators point to."""
         users = self._users[name]
         looked_up = not users.isdisjoint(TABLE_LOOKUPS)
         if OUTPUT_SIDE.search(name) and not (looked_up and "MatMul" in users):
@@ -98,6 +111,14 @@ class Staging:
         if names.split_layer(name):
             raise _unplaceable(name)
         return (_LAST,)
+
+    def _is_sure(self, name: str, places: tuple[str, ...], ends_with_a_layer: bool) -> bool:
+        """Whether a parameter's name and operators leave it only these places."""
+        if names.is_per_rank(name) or OUTPUT_SIDE.search(name) or len(places) > 1:
+            return True
+        if places == (_FIRST,):  # Without a head or operators to show it, the table may be tied.
+            return bool(self._users[name]) or any(map(OUTPUT_SIDE.search, self.roles))
+        return ends_with_a_layer and bool(_FINAL_NORM.search(name))
 
     @cached_property
     def _users(self) -> dict[str, set[str]]:

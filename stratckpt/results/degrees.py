@@ -30,11 +30,27 @@ class Setting:
 
 @dataclass(frozen=True)
 class Derivation:
+    """How a target was derived from its source."""
+
     source: Setting
     target: Setting
     stage_layers: tuple[int, ...]
     """How many layers each stage has. Empty for a model without numbered layers."""
     assumptions: tuple[str, ...]
+    """How layouts were worked out where no table or strategy gives them."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The bytes that a rank holds throughout training. Activations come on top."""
+
+    weights: int
+    gradients: int
+    optimizer_state: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer_state
 
 
 @dataclass(frozen=True)
@@ -43,6 +59,27 @@ class Candidate:
 
     setting: Setting
     bytes_per_rank: int | None
-    """On the fullest rank. None where shapes are unknown, or the setting does not fit."""
+    """The total of `memory`."""
     obstacle: str | None
     """Why it does not fit, if so."""
+    memory: Memory | None = None
+    """That of the fullest rank. None where shapes are unknown, or the degrees do not fit them."""
+    global_batch: int | None = None
+    """The nearest to the job's that these degrees allow. None where the job's is unknown."""
+    keeps_batch: bool | None = None
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The settings for some number of devices, and the terms on which they were judged."""
+
+    devices: int
+    candidates: tuple[Candidate, ...]
+    """Those that fit come first."""
+    is_nearest_first: bool
+    """Whether they are in order of distance from a job's own. If not, the leanest leads."""
+    global_batch: int | None
+    device_memory: int | None
+    optimizer: str
+    counts_optimizer_state: bool
+    """False where that is kept on the host, or the optimizer is unknown."""
