@@ -1,9 +1,10 @@
 """The real jobs in tests/data, and ways to vary and to compare them."""
 
 import json
+from copy import deepcopy
 from functools import reduce
 
-from ruamel.yaml import YAML
+import yaml
 
 from tests.support import DATA
 
@@ -24,20 +25,24 @@ def strategy(name):
 
 
 def parsed(text):
-    return YAML(typ="safe", pure=True).load(text)
+    return yaml.safe_load(text)
 
 
 def at(values, key):
     return reduce(lambda section, step: (section or {}).get(step), key.split("."), values)
 
 
-def varied(name, path, changes):
-    """Write a job with some dotted keys changed."""
+def varied_text(name, changes):
+    """A job with some dotted keys changed."""
     values = parsed(yaml_of(name).read_text())
-    for key, value in changes.items():
+    for key, value in deepcopy(changes).items():
         *sections, last = key.split(".")
         reduce(lambda section, step: section.setdefault(step, {}), sections, values)[last] = value
-    YAML().dump(values, path)
+    return yaml.safe_dump(values, sort_keys=False)
+
+
+def varied(name, path, changes):
+    path.write_text(varied_text(name, changes))
     return path
 
 
