@@ -226,16 +226,29 @@ class Job:
     @cached_property
     def model(self) -> Model | None:
         """The job's network, or None if its family is unknown."""
-        model = Model.from_keys(self.model_keys, self.trainer)
-        # A missing config.json would have replaced the family's sizes.
-        return model and replace(model, has_default_sizes=not self.lacks_model_folder)
+        return self._model_shown_by(())
 
     def model_among(self, names: Collection[str]) -> Model | None:
         """The model, or if only a missing config.json names it, the one that these names show."""
-        if self.model or self.model_keys.get("model_type") or not self.lacks_model_folder:
-            return self.model
-        named = Model.from_names(names)
-        return named and replace(named.with_keys(self.model_keys), trainer=self.trainer)
+        return self.model or self._model_shown_by(names)
+
+    def _model_shown_by(self, names: Collection[str]) -> Model | None:
+        config = self.config
+        if self.is_legacy and config.count(keys.LEGACY_EXPERTS, 0, least=0) > 1:
+            return None  # With experts, LlamaConfig builds another network.
+        own = dict(config.section(self.key("model")))
+        if network := config.get("model.arch.type"):
+            own["architectures"] = network
+        # The trainer sets these for the network.
+        if self.uses_muon or config.get("monitor_config.max_attention_logit_format"):
+            own |= {"track_max_attention_logit": True, "muon": self.uses_muon}
+        return Model.of_job(
+            own,
+            self.trainer,
+            inherited=self.folder_keys,
+            lacks_folder=self.lacks_model_folder,
+            names=names,
+        )
 
     @cached_property
     def counts(self) -> Counts:
