@@ -10,7 +10,7 @@ Only values change, so a search can try thousands of degrees.
 
 from dataclasses import replace
 from math import gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stratckpt.findings import Problem
 from stratckpt.jobs import keys, recompute
@@ -71,7 +71,7 @@ def adapt(
         changes |= _step_keys(config, read_batch(config, old), dealt, new)
     moved = job.with_keys(changes)
     moved = moved.with_keys(scale_keys(config, old, moved.config, new))
-    moved, problems = with_rules_met(moved, new.devices, counts)
+    moved, problems = with_rules_met(moved, new.devices, job.model, counts)
     return Adapted(moved, tuple(problems))
 
 
@@ -152,14 +152,18 @@ def _step_keys(config: Config, old: GlobalBatch, new: GlobalBatch, to: Paralleli
     is_plain = config.get("runner_wrapper.type") == "MFTrainOneStepCell"
     if is_plain and config.get(_CLIPS) is None and (old.micro_count > 1) != (new.micro_count > 1):
         changes[_CLIPS] = old.micro_count > 1
-    # The callback that balances the routers is not told the counts by the trainer.
-    counts = (new.micro_count, 1) if to.pp > 1 else (1, new.micro_count)
-    told = dict(zip(("micro_batch_num", "gradient_accumulation_steps"), counts, strict=True))
     if isinstance(callbacks := config.get(keys.CALLBACKS), list) and old != new:
-        changes[keys.CALLBACKS] = [
-            one | {name: n for name, n in told.items() if n > 1 or name in one}
-            if isinstance(one, dict) and one.get("type") == "TopkBiasBalanceCallback"
-            else one
-            for one in callbacks
-        ]
+        changes[keys.CALLBACKS] = [_with_counts(one, new.micro_count, to.pp) for one in callbacks]
     return changes
+
+
+def _with_counts(callback: Any, count: int, pp: int) -> Any:
+    """The callback that balances the routers is not told the counts by the trainer."""
+    if not isinstance(callback, dict) or callback.get("type") != "TopkBiasBalanceCallback":
+        return callback
+    told = dict(callback)
+    if "gradient_accumulation_steps" in told or (pp == 1 and count > 1):
+        told["gradient_accumulation_steps"] = count if pp == 1 else 1
+    if "micro_batch_num" in told or told.get("balance_via_topk_bias"):  # Legacy models read it.
+        told["micro_batch_num"] = count if pp > 1 else 1
+    return told

@@ -102,7 +102,9 @@ class Config:
         wanted = {_steps(key): value for key, value in changes.items()}
         values = self._own_values
         for steps, value in wanted.items():
-            if same(old := value_at(self.values, steps), value):
+            # Null clears a key, but in the model's section it also overrules config.json.
+            is_stated = value is not None or steps[0] != "model" or steps[-1] in self._holder(steps)
+            if same(old := value_at(self.values, steps), value) and is_stated:
                 continue
             values = with_value(values, steps, value)
             for alias in self.own.aliases_of(steps):
@@ -124,6 +126,10 @@ class Config:
     @property
     def _own_values(self) -> dict[Any, Any]:
         return self.own.values if self.changed is None else self.changed
+
+    def _holder(self, steps: Steps) -> dict[Any, Any]:
+        holder = value_at(self.values, steps[:-1])
+        return holder if isinstance(holder, dict) else {}
 
     def _place(self, steps: Steps) -> tuple[int, int | None, Location]:
         places = [(*self.own.line_of(steps), self.path)]

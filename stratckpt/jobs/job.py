@@ -242,13 +242,14 @@ class Job:
         # The trainer sets these for the network.
         if self.uses_muon or config.get("monitor_config.max_attention_logit_format"):
             own |= {"track_max_attention_logit": True, "muon": self.uses_muon}
-        return Model.of_job(
+        model = Model.of_job(
             own,
             self.trainer,
             inherited=self.folder_keys,
             lacks_folder=self.lacks_model_folder,
             names=names,
         )
+        return model and replace(model, lora=self.lora)
 
     @cached_property
     def counts(self) -> Counts:

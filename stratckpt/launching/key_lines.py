@@ -40,7 +40,7 @@ class KeyLines:
         old, new, own = self.old, self.new, keys.KEYS[self.new.trainer]
         shown = {key for key, _, is_default in degree_settings(old) if not is_default}
         shown |= {own[name] for name in ("dp", "mp", "pp", "cp") if name in own}
-        shown.add(keys.SHARDS_OPTIMIZER)
+        shown |= {keys.SHARDS_OPTIMIZER, keys.SHARDING_THRESHOLD}
         for key, value, is_default in degree_settings(new):
             if not is_default or self._is_old_unknown or key in shown:
                 self.add(key, value)

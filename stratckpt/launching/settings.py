@@ -16,6 +16,7 @@ from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.jobs.paths import absolute_path_keys
 from stratckpt.launching.batching import BatchChoice
 from stratckpt.launching.key_lines import KeyLines
+from stratckpt.launching.skipping import cleared_keys, skip_keys
 from stratckpt.options import JOB_FILE
 from stratckpt.results import FormName
 from stratckpt.risks import Risk
@@ -54,12 +55,13 @@ class LaunchSettings:
         loads = template.with_keys(self._model_keys | self._path_keys(template))
         loads = loads.with_keys(self._loading_keys(template) | dict(self.more_keys))
         size = choice.size_for(template, self.counts)
-        position = (choice.samples or 0) + self.skipped_samples
-        job = adapt(loads, self.new, batch=size, counts=self.counts, samples=position).require()
+        samples = choice.samples or 0
+        job = adapt(loads, self.new, batch=size, counts=self.counts, samples=samples).require()
         if self.new_batch:
             job = job.with_keys(self._schedule_keys(template, size))
         choice.require_position(job, self.skipped_samples)
         self._require_same_readers(job)
+        job = job.with_keys(self._skip_keys(job, size))
         was_monitored = loading.has_health_monitor(template.config, template.trainer)
         if was_monitored and self.resumes and self.loading.is_checkpoint2:
             warn(f"{JOB_FILE} has the health monitor off, as it would load another save instead")
@@ -75,7 +77,7 @@ class LaunchSettings:
         if self.loading.cuts_on_load:
             remark = "not the old run's: the launch empties its strategy/"
             lines.add(keys.OUTPUT_DIR, self.output_dir or self._fresh_output("./output"), remark)
-        for key, value in self._model_keys.items():
+        for key, value in (self._model_keys | dict(self.more_keys)).items():
             lines.add(key, value)
         if with_degrees:
             lines.add_degrees(self.loading, is_mcore=is_mcore)
@@ -85,6 +87,8 @@ class LaunchSettings:
     @property
     def _batch_choice(self) -> BatchChoice:
         saved, samples = (self.batch_size, self.samples) if self.resumes else (None, None)
+        if samples is not None and self.new.trainer == "pynative":  # Its saves count skips too.
+            samples += self.skipped_samples
         return BatchChoice(self.new, saved, samples, self.new_batch, self.accepted)
 
     @property
@@ -109,10 +113,14 @@ class LaunchSettings:
             found[keys.OUTPUT_DIR] = self.output_dir
         elif self.loading.cuts_on_load and new.devices > 1:
             found[keys.OUTPUT_DIR] = self._fresh_output(loading.output_folder(config))
-        if self.resumes or self.is_saved_job:
-            skips = {"data_skip_steps": None, "ignore_data_skip": False}
-            found |= {key: value for key, value in skips.items() if config.get(key)}
         return found | loading.launch_keys(new, self.loading)
+
+    def _skip_keys(self, job: Job, size: int) -> keys.Keys:
+        if job.trainer != "graph" or not (self.resumes or self.is_saved_job):
+            return {}
+        if not self.resumes or self.samples is None:
+            return cleared_keys(job)
+        return skip_keys(job, self.samples, self.skipped_samples, size, self._batch_choice.risks)
 
     def _fresh_output(self, old: str) -> str:
         """An `output_dir` for a job that cuts on load, which first empties that one's strategy/."""

@@ -25,7 +25,7 @@ def job_findings(path: Location, devices: int | None) -> Iterator[Finding]:
 
 def authorship_findings(saved: Outline, job: Job) -> Iterator[Finding]:
     # These are slow to import, and most calls have no --config.
-    from stratckpt.launching.deriving import deriver_for
+    from stratckpt.launching.described import deriver_for
     from stratckpt.origin.evidence import evidence_of
 
     try:

@@ -16,6 +16,7 @@ from stratckpt.jobs.job import Job
 from stratckpt.jobs.rules import batch, degrees, model, pipeline, sequence, spelling  # noqa: F401
 from stratckpt.jobs.rules.registry import RULES, Launch, LaunchRule, Unmet
 from stratckpt.jobs.yaml_values import spelled
+from stratckpt.models import Model
 
 _MAX_ROUNDS = 4
 """Of changes: meeting one rule can break another."""
@@ -31,7 +32,8 @@ def broken_rules(job: Job, devices: int | None) -> Iterator[Broken]:
     """The rules that a job breaks as it stands. Raises `JobError` for a value of the wrong type."""
     spelling.require_known_modes(job)
     is_open = job.trainer == "pynative" and devices is None
-    launch = Launch(job, job.stated if is_open else job.degrees(devices), job.counts, devices)
+    in_effect = job.stated if is_open else job.degrees(devices)
+    launch = Launch(job, in_effect, job.model, job.counts, devices)
     is_off = launch.degrees.devices < job.stated.devices and not cuts_nothing(job.config)
     if is_off and devices is None:  # It is meant for a launcher that switches its degrees on.
         launch = replace(launch, degrees=job.stated)
@@ -40,11 +42,13 @@ def broken_rules(job: Job, devices: int | None) -> Iterator[Broken]:
         yield Broken(rule, _problem(job, unmet), is_fatal)
 
 
-def with_rules_met(job: Job, devices: int, counts: Counts) -> tuple[Job, list[Problem]]:
+def with_rules_met(
+    job: Job, devices: int, network: Model | None, counts: Counts
+) -> tuple[Job, list[Problem]]:
     """The job with the rules' changes applied, and what the trainer would still refuse."""
     spelling.require_known_modes(job)
     for rounds_left in range(_MAX_ROUNDS, -1, -1):
-        found = list(_unmet(Launch(job, job.degrees(devices), counts, devices)))
+        found = list(_unmet(Launch(job, job.degrees(devices), network, counts, devices)))
         changes: keys.Keys = {key: x for _, unmet in found for key, x in unmet.changes.items()}
         if not (changes and rounds_left):
             break

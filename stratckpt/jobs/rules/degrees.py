@@ -78,7 +78,9 @@ def unfit_for_muon(launch: Launch) -> Iterator[Unmet]:
     """
     if not launch.job.uses_muon:
         return
-    if launch.kind == "legacy" or (launch.job.model and not launch.size("kv_lora_rank")):
+    weights = launch.model.family.attention if launch.model else ()
+    is_ordinary = any("kv_heads" in (weight.groups or "") for weight in weights)
+    if launch.kind == "legacy" or is_ordinary:
         yield Unmet(keys.OPTIMIZER_TYPE, "Muon trains only MCore models with latent attention")
     elif launch.is_parallel:
         for unmet in launch.unmet(constraints.muon_shards(launch.degrees, launch.counts)):

@@ -22,7 +22,7 @@ def uneven_experts(launch: Launch) -> Iterator[Unmet]:
     Each expert-parallel rank holds whole experts.
     """
     yield from launch.unmet(constraints.uneven_experts(launch.degrees, launch.counts))
-    model, ep = launch.job.model, launch.degrees.ep
+    model, ep = launch.model, launch.degrees.ep
     if ep > 1 and launch.is_current and model and not model.family.moe:
         yield Unmet(launch.key("ep"), f"ep is {ep}, but the model has no experts", "set it to 1")
 
@@ -33,7 +33,7 @@ def uneven_rows(launch: Launch) -> Iterator[Unmet]:
 
     Each model-parallel rank holds an equal share of their rows.
     """
-    mp, model = launch.degrees.mp, launch.job.model
+    mp, model = launch.degrees.mp, launch.model
     if mp == 1:
         return
     if (tokens := launch.size("vocab_size")) % mp:
@@ -51,7 +51,7 @@ def model_against_trainer(launch: Launch) -> Iterator[Unmet]:
     Not every family has a pynative form. Of those that do, only DeepSeek's can be cut into stages,
     and latent attention under mp needs `q_lora_rank`. No model takes more than one MTP layer.
     """
-    model, degrees, size = launch.job.model, launch.degrees, launch.size
+    model, degrees, size = launch.model, launch.degrees, launch.size
     if not model:
         return
     name = model.family.name
@@ -61,11 +61,27 @@ def model_against_trainer(launch: Launch) -> Iterator[Unmet]:
     elif not launch.is_graph and degrees.pp > 1 and not model.family.mtp:
         message = f"the pynative trainer cannot cut {name} into stages"
         yield Unmet(launch.key("pp"), message, "set it to 1")
-    is_uncompressed = size("kv_lora_rank") and launch.model_keys.get("q_lora_rank", 1) is None
+    is_uncompressed = model.has_default_sizes and size("kv_lora_rank") and not size("q_lora_rank")
     if not launch.is_graph and degrees.mp > 1 and is_uncompressed:
         yield Unmet(launch.key("mp"), "above 1, it needs a model with q_lora_rank", "set it to 1")
     if model.family.mtp and size("num_nextn_predict_layers") > 1:
         key = launch.model_key("num_nextn_predict_layers")
         yield Unmet(key, "MindFormers builds at most 1 MTP layer")
-    if model.family.moe and launch.job.model_keys.get("add_bias_linear"):
+    if model.family.moe and launch.option("add_bias_linear"):
         yield Unmet(launch.model_key("add_bias_linear"), "a model with experts can have no biases")
+
+
+@rule("JOB029", "mcore", "pynative")
+def misread_config(launch: Launch) -> Iterator[Unmet]:
+    """MindFormers would misread the config.json in `pretrained_model_dir`.
+
+    It does not know all the names that transformers saves, and then fails or builds another model.
+    A key in the YAML overrules the file.
+    """
+    if launch.model and launch.job.folder_keys:
+        for name, value in launch.model.repairs.items():
+            if launch.option(name) != value:
+                key = launch.model_key(name)
+                yield Unmet(
+                    key, "MindFormers misreads config.json without it", changes={key: value}
+                )

@@ -12,6 +12,7 @@ from stratckpt.jobs.constraints import Counts, Obstacle
 from stratckpt.jobs.degrees import is_parallel
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import Parallelism
+from stratckpt.models import Model
 
 Kind = Literal["mcore", "legacy", "pynative"]
 """The graph trainer with either kind of model, or the pynative trainer."""
@@ -39,6 +40,8 @@ class Launch:
 
     job: Job
     degrees: Parallelism
+    model: Model | None
+    """No change of keys alters it, so it is built once for all the degrees of a search."""
     counts: Counts
     devices: int | None
     """How many it is launched on, if that is known."""
@@ -76,14 +79,13 @@ class Launch:
     def batch(self) -> GlobalBatch:
         return read_batch(self.config, self.degrees)
 
-    @cached_property
-    def model_keys(self) -> dict[str, Any]:
-        """The model's keys, with its family's defaults."""
-        return self.job.model.keys if self.job.model else self.job.model_keys
+    def option(self, name: str) -> Any:
+        """One of the model's keys, as the YAML or else its config.json states it."""
+        return self.config.section(self.key("model")).get(name, self.job.folder_keys.get(name))
 
     def size(self, name: str) -> int:
         """One of the model's sizes, or 0 if it is unknown."""
-        value = self.model_keys.get(name)
+        value = (self.model.keys if self.model else self.job.model_keys).get(name)
         return value if type(value) is int else 0
 
     def key(self, name: str) -> str:

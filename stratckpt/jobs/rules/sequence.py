@@ -52,7 +52,7 @@ def unfit_for_context_parallelism(launch: Launch) -> Iterator[Unmet]:
             message = f"expected one of {', '.join(methods)}"
             yield Unmet(key, message, is_fatal=launch.is_current)
         return
-    if cp > 1 and launch.job.model_keys.get("use_flash_attention") is False:
+    if cp > 1 and launch.option("use_flash_attention") is False:
         yield Unmet(launch.model_key("use_flash_attention"), f"cp {cp} needs it to be True")
     if launch.is_graph:
         yield from _graph_method(launch, method)
@@ -84,17 +84,16 @@ def _pynative_method(launch: Launch, method: str) -> Iterator[Unmet]:
         yield Unmet(key, f"the hybrid method needs a proper divisor of cp {cp}", changes=changes)
     elif degree > 1 and (launch.counts.heads or 0) % (degree * launch.degrees.mp):
         yield _too_few_heads(launch, degree)
-    is_sparse = launch.model_keys.get("experimental_attention_variant")
     switch = "parallelism.context_parallel_async"
-    if method == "colossal" and not is_sparse and config.get(switch):
+    if method == "colossal" and not _is_sparse(launch) and config.get(switch):
         yield Unmet(switch, "only ulysses and hybrid take it", changes={switch: False})
 
 
 def _pynative_mask(launch: Launch) -> Iterator[Unmet]:
     loader = launch.key("data_loader")
     data = (f"{loader}{inner}.create_compressed_eod_mask" for inner in ("", ".config"))
-    model = (*_MASK_SWITCHES, "experimental_attention_variant")
-    if not any(map(launch.model_keys.get, model)) and not any(map(launch.config.get, data)):
+    is_compressed = any(map(launch.option, _MASK_SWITCHES)) or any(map(launch.config.get, data))
+    if not is_compressed and not _is_sparse(launch):
         key = launch.model_key(_MASK_SWITCHES[0])
         makes_mask = launch.config.get(f"{loader}.config.create_attention_mask")
         message = f"cp {launch.degrees.cp} needs a compressed attention mask"
@@ -102,6 +101,12 @@ def _pynative_mask(launch: Launch) -> Iterator[Unmet]:
             yield Unmet(key, message, "set the data's create_compressed_eod_mask to True")
         else:
             yield Unmet(key, message, changes={key: True})
+
+
+def _is_sparse(launch: Launch) -> bool:
+    """Whether the model has DeepSeek's sparse attention, whose kernels handle cp themselves."""
+    is_v4 = launch.option("model_type") == "deepseek_v4"
+    return is_v4 or bool(launch.option("experimental_attention_variant"))
 
 
 def _too_few_heads(launch: Launch, degree: int) -> Unmet:
@@ -116,7 +121,7 @@ def uneven_sequence(launch: Launch) -> Iterator[Unmet]:
 
     Those are cp ranks, or cp × mp under sequence parallelism.
     """
-    degrees, length = launch.degrees, launch.job.model_keys.get("seq_length")
+    degrees, length = launch.degrees, launch.option("seq_length")
     is_cut_by_mp = launch.config.switch(launch.key("sequence_parallel"))
     ranks = degrees.cp * (degrees.mp if is_cut_by_mp else 1)
     if type(length) is int and length % ranks:

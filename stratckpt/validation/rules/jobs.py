@@ -1,7 +1,7 @@
 """JOB: a MindFormers YAML, before it costs a launch.
 
 The trainers' own conditions are the launch rules of `jobs.rules`. Those here are about reading the
-job on this machine.
+job on this machine, and about its memory.
 """
 
 from collections.abc import Iterator
@@ -14,11 +14,11 @@ from stratckpt.jobs.job import Job
 from stratckpt.jobs.rules import broken_rules
 from stratckpt.jobs.rules.registry import RULES as LAUNCH_RULES
 from stratckpt.storage.location import locate
-from stratckpt.validation.registry import ERROR, RULES, WARNING, Checks, _register
+from stratckpt.validation.registry import ERROR, RULES, WARNING, Checks, register
 
 for _rule in LAUNCH_RULES:
     _name, _text = _rule.check.__name__.replace("_", "-"), _rule.check.__doc__ or ""
-    _register(_rule.code, _name, ERROR if _rule.is_fatal else WARNING, _text)
+    register(_rule.code, _name, ERROR if _rule.is_fatal else WARNING, _text)
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Unread:
 
 READING = Checks[Unread]()
 MODEL = Checks[Job]()
+MEMORY = Checks[tuple[Job, int | None]]()
 
 
 def launch_findings(job: Job, devices: int | None) -> Iterator[Finding]:
@@ -40,6 +41,7 @@ def launch_findings(job: Job, devices: int | None) -> Iterator[Finding]:
         yield finding if is_fatal else replace(finding, severity=WARNING)
     for finding in MODEL.findings(job) if job.trains else ():
         yield replace(finding, severity=ERROR) if _lacks_model(job) else finding
+    yield from MEMORY.findings((job, devices))
 
 
 @READING.rule("JOB001")
@@ -78,6 +80,22 @@ def unknown_model(job: Job) -> Iterator[Problem]:
         yield job.config.problem(keys.MODEL_FOLDER, f"there is no config.json here, so {effect}")
     elif not job.model:
         yield job.config.problem(job.key("model"), f"its family is unknown, so {effect}")
+
+
+@MEMORY.rule("JOB030")
+def too_little_memory(launch: tuple[Job, int | None]) -> Iterator[Problem]:
+    """A rank's weights, gradients and optimizer state alone exceed `max_device_memory`.
+
+    Activations come on top, so a job that passes may still run out. A pynative job is checked only
+    with --devices.
+    """
+    job, devices = launch
+    is_known = job.trainer == "graph" or devices is not None
+    if is_known and job.trains and job.config.get("context.max_device_memory"):
+        from stratckpt.launching.memory import excess  # Slow to import.
+
+        degrees = job.degrees(devices or job.stated.devices)
+        yield from filter(None, [excess(job, degrees)])
 
 
 def _lacks_model(job: Job) -> bool:
