@@ -134,6 +134,11 @@ class Edits:
     def averages(self) -> bool:
         return self.average is not None or bool(self.average_with)
 
+    @property
+    def starts_fresh(self) -> bool:
+        """Whether they make weights that no optimizer state belongs to."""
+        return self.merge_lora or self.adapter is not None or self.averages
+
 
 def _is_empty(offset: object) -> bool:
     return isinstance(offset, Sequence) and (not offset or any(map(_is_empty, offset)))

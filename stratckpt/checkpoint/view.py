@@ -12,24 +12,12 @@ from math import prod
 from typing import NamedTuple
 
 from stratckpt.checkpoint.model import Tensor
-from stratckpt.core.box import Box, Shape
+from stratckpt.core.box import Box
 from stratckpt.core.region import Region
 
 _MANY_RUNS = 16
 _SHORT_RUN_BYTES = 128 << 10
-
-
-class Scale(NamedTuple):
-    """Dequantization: a factor for each block of a matrix. Blocks at the edges may be short."""
-
-    factors: Tensor
-    block: Shape
-
-    def box_for(self, box: Box) -> Box:
-        return Box(
-            tuple(start // n for start, n in zip(box.start, self.block, strict=True)),
-            tuple(-(-stop // n) for stop, n in zip(box.stop, self.block, strict=True)),
-        )
+_SHORT_GAP_BYTES = 2 << 10
 
 
 class Transfer(NamedTuple):
@@ -70,6 +58,14 @@ class Piece:
         run_bytes = stripes.run * prod(self.taken.shape[stripes.dim + 1 :]) * self.source.dtype.size
         return run_bytes <= _SHORT_RUN_BYTES
 
+    @property
+    def is_read_with_gaps(self) -> bool:
+        """Whether the rows or columns between its stripes are read too, as that is quicker."""
+        stripes, shape = self.taken.stripes, self.taken.shape
+        if stripes and 0 < stripes.dim == len(shape) - 1:
+            return self.is_half or stripes.period * self.source.dtype.size <= _SHORT_GAP_BYTES
+        return self.is_half
+
     def transfers(self, box: Box) -> Iterator[Transfer]:
         """The reads that fill its part of a box of the view."""
         if (whole := self.placed.part_in(box)) is None:
@@ -78,7 +74,7 @@ class Piece:
         for placed in [whole] if is_scattered else self.placed.runs(whole):
             taken = self._to_source(placed)
             stripes = self.taken.stripes
-            if stripes and self.is_half and taken.shape[stripes.dim] >= stripes.run:
+            if stripes and self.is_read_with_gaps and taken.shape[stripes.dim] >= stripes.run:
                 yield Transfer(self.taken.periods_around(taken), taken, placed)
                 continue
             for run in self.taken.runs(taken):

@@ -1,6 +1,7 @@
 """`stratckpt diff`."""
 
 from dataclasses import replace
+from enum import Enum
 from typing import Annotated
 
 import typer
@@ -10,6 +11,11 @@ from stratckpt.cli.options import READING, Format, Resources, option, with_group
 from stratckpt.options import Reading
 
 DIFFERENT = 1
+
+
+class Sort(str, Enum):
+    NAME = "name"
+    CHANGE = "change"
 
 
 def side_options(
@@ -31,12 +37,17 @@ def side_options(
     config: options.ConfigOption = None,
     no_optimizer: options.NoOptimizer = False,
     fused: options.Fused = None,
+    fused_fixed: Annotated[
+        list[str] | None,
+        option("--fused-fixed", "Fused weights whose rows are in a fixed order.", READING, "GLOB"),
+    ] = None,
     names: options.NamesOption = None,
     model_option: options.ModelOption = None,
 ) -> tuple[Reading, Reading]:
     both = Reading(
         optimizer=not no_optimizer,
         fused=fused or (),
+        fused_fixed=fused_fixed or (),
         names=names.value if names else None,
         model_options=options.parse_model_options(model_option),
     )
@@ -63,6 +74,9 @@ def diff(
     rtol: Annotated[
         float, option("--rtol", "With --values, the tolerance relative to B.", metavar="X")
     ] = 0,
+    sort: Annotated[
+        Sort | None, option("--sort", "With --values, the order; by change, the largest is first.")
+    ] = None,
     devices: options.Devices = None,
     verbose: options.Verbose = False,
     output_format: options.FormatOption = Format.TEXT,
@@ -90,13 +104,14 @@ def diff(
                 param=param,
                 atol=atol,
                 rtol=rtol,
+                sort=sort.value if sort else "name",
                 reading_a=sides[0],
                 reading_b=sides[1],
                 progress=progress,
                 **resources,
             )
-    elif atol or rtol:
-        raise typer.BadParameter("--atol and --rtol go with --values")
+    elif atol or rtol or sort:
+        raise typer.BadParameter("--atol, --rtol and --sort go with --values")
     else:
         result = api.diff(
             a, b, param=param, reading_a=sides[0], reading_b=sides[1], devices=devices

@@ -10,7 +10,7 @@ from stratckpt.models.adapters import Lora, Naming
 SECTIONS: dict[Trainer, str] = {"graph": "model.model_config.pet_config", "pynative": "lora_config"}
 BASE_PATH = "checkpoint.base_load_path"
 """Where a pynative job finds the base for a save of adapters alone."""
-ADAPTERS_ALONE = "checkpoint.save_trainable_only"
+_ADAPTERS_ALONE = "checkpoint.save_trainable_only"
 DEFAULT_RANK, DEFAULT_ALPHA = 8, 16
 
 
@@ -40,6 +40,12 @@ def read_lora(config: Config, trainer: Trainer, *, is_legacy: bool) -> Lora | No
     _require_patterns(config, f"{section}.exclude_layers", list(spared))
     naming, dtype = Naming.LEGACY if is_legacy else Naming.MCORE, settings.get("param_init_type")
     return Lora(naming, rank, float(alpha), targets, spared, frozen, unfrozen, dtype and str(dtype))
+
+
+def keys_without_lora(config: Config, trainer: Trainer) -> dict[str, object]:
+    """The changes that make a job train the merged model whole."""
+    cleared: dict[str, object] = {SECTIONS[trainer]: None, BASE_PATH: "", _ADAPTERS_ALONE: False}
+    return {key: value for key, value in cleared.items() if config.get(key)}
 
 
 def _strings(config: Config, key: str) -> tuple[str, ...]:

@@ -8,15 +8,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from math import prod
+from typing import NamedTuple
 
 from stratckpt.checkpoint.computed import Computed, Operation
 from stratckpt.checkpoint.model import Tensor
-from stratckpt.checkpoint.view import Piece, Scale, View
+from stratckpt.checkpoint.view import Piece, View
 from stratckpt.core.box import Box, Shape
 from stratckpt.core.region import Region, Stripes
 from stratckpt.weights.dtypes import BY_CODE, DType
 
 _FLOAT32 = BY_CODE["F32"]
+
+
+class Scale(NamedTuple):
+    """A factor for each block of a quantized matrix."""
+
+    factors: Tensor
+    block: Shape
 
 
 def renamed(tensor: Tensor, name: str) -> Tensor:
@@ -119,6 +127,11 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
     sources = {piece.source: converted(piece.source) for piece in pieces}
     pieces = [replace(piece, source=sources[piece.source]) for piece in pieces]
     return replace(_view(tensor, tensor.name, tensor.shape, pieces), dtype=dtype)
+
+
+def provisionally_cast(tensor: Tensor, dtype: DType) -> Tensor:
+    """Like `cast`, but a later cast or sum starts from the values as they were."""
+    return tensor if dtype == tensor.dtype else replace(scaled(tensor, 1), dtype=dtype)
 
 
 def constant(name: str, dtype: DType, shape: Shape, value: float) -> Computed:

@@ -44,3 +44,5 @@ INT4_BY_NIBBLE = INT4._replace(dims_count_nibbles=True)
 
 BY_NAME = {dtype.name: dtype for dtype in (*_LOADABLE_FROM_CKPT, INT4)}
 BY_CODE = {dtype.code: dtype for dtype in (*_LOADABLE_FROM_CKPT, *_SAFETENSORS_ONLY)}
+PLAIN_FLOATS = frozenset(["F16", "BF16", "F32", "F64"])
+"""The codes of the types that can be computed with as they are. FP8 needs its scales."""

@@ -55,18 +55,24 @@ def distance(a: Array, b: Array, dtype: DType) -> Array:
         return np.asarray(np.abs(x - y).max(axis=0), np.float64)
     if dtype.packed_bits:  # Its values are not unpacked, so no tolerance covers a difference.
         return np.where(a == b, 0.0, np.inf)
-    x, y = decode(a, dtype), decode(b, dtype)
+    x, y = as_numbers(a, dtype), as_numbers(b, dtype)
     if x.dtype.kind in "iu":  # Unsigned subtraction is exact where float64 is not.
         return np.where(x > y, a - b, b - a).astype(np.float64)
+    return distance_across(a, dtype, b, dtype)
+
+
+def distance_across(a: Array, a_type: DType, b: Array, b_type: DType) -> Array:
+    """The same for any two types that `is_decodable` holds for."""
+    x, y = widened(a, a_type), widened(b, b_type)
     with np.errstate(all="ignore"):
-        gap = np.abs(x.astype(np.result_type(x, np.float64)) - y)
-        return np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0.0, gap)
+        return np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0.0, np.abs(x - y))
 
 
-def magnitude(raw: Array, dtype: DType) -> Array:
+def widened(raw: Array, dtype: DType) -> Array:
+    """The values of an array of bit patterns as float64, or as complex128."""
     values = decode(raw, dtype)
     with np.errstate(all="ignore"):
-        return np.asarray(np.abs(values.astype(np.result_type(values, np.float64))))
+        return values.astype(np.result_type(values, np.float64))
 
 
 def is_decodable(dtype: DType) -> bool:

@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stratckpt import Reading, StratckptError
-from stratckpt.checkpoint.view import Scale
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.box import Box
 from stratckpt.forms.opening import open_run
@@ -117,7 +116,9 @@ def test_dequantizing_takes_each_elements_own_block(data):
         path = naive.save(Path(folder, "m.safetensors"), {"s": factors, "w": bits})
         tensors = dict(open_run(locate(path), Reading()).tensors)
         tensors["w"] = replace(tensors["w"], dtype=BY_CODE["F8_E4M3"])
-        view = building.dequantized(tensors["w"], Scale(tensors["s"], block), BY_CODE["BF16"])
+        view = building.dequantized(
+            tensors["w"], building.Scale(tensors["s"], block), BY_CODE["BF16"]
+        )
         box = a_box(data.draw, expected.shape)
         with Workers().reader() as reader:
             found = reader.read(building.transposed(view), box).tobytes()

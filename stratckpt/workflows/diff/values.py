@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
+from math import inf, isnan, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,9 @@ class Tolerance:
         if not (self.absolute >= 0 and self.relative >= 0):
             raise StratckptError("a tolerance is a number of at least 0")
 
+    def __bool__(self) -> bool:
+        return bool(self.absolute or self.relative)
+
 
 class _Band(NamedTuple):
     a: Tensor
@@ -49,6 +53,9 @@ class _Mismatch(NamedTuple):
     elements: int
     first: tuple[int, ...]
     largest: float
+    squared_change: float
+    squared_before: float
+    """The sums of (B - A)² and of A², if they were asked for."""
 
 
 def compare_values(
@@ -58,7 +65,10 @@ def compare_values(
     tolerance: Tolerance,
     workers: Workers,
     progress: Progress,
+    *,
+    by_change: bool = False,
 ) -> ValueDiff:
+    """`by_change` measures how far each tensor moved, and lists the furthest first."""
     saved = [open_run(path, replace(how, allow_missing=True)) for path, how in (side_a, side_b)]
     sides = (saved[0], side_a[1]), (saved[1], side_b[1])
     a, b, unaligned = aligned(*sides)
@@ -67,11 +77,9 @@ def compare_values(
         names.require_match(glob, known, "--param")
     chosen = {name for name in known if glob is None or names.selects(glob, name, known)}
 
-    if any(
-        is_translated(*side) for side in sides
-    ):  # Hugging Face has no counters or optimizer state.
+    if any(is_translated(*side) for side in sides):  # It has no counters or optimizer state.
         chosen = chosen & (_weight_names(a) | _weight_names(b))
-    differences = [found for name in chosen if (found := _by_headers(name, a, b))]
+    differences = [found for name in chosen if (found := _by_headers(name, a, b, tolerance))]
     differences += _between_extras(a, b, glob)
     differences += (one for one in unaligned if one.name in chosen)
     settled = {difference.name for difference in differences}
@@ -85,21 +93,29 @@ def compare_values(
         differences += _between_replicas(run, chosen, reading, workers, progress)
 
     workers = workers.near(a.path, b.path)
-    bands = (_Band(x, y, box) for x, y in pairs for box in workers.bands(x))
+    bands = (_Band(x, y, box) for x, y in pairs for box in workers.bands(max(x, y, key=_width)))
 
     def compare(reader: Reader, band: _Band) -> _Mismatch | None:
         progress.advance(band.box.size * band.a.dtype.size)
-        return _mismatch(reader, band, tolerance)
+        return _mismatch(reader, band, tolerance, measures=by_change)
 
     total = sum(x.nbytes for x, _ in pairs)
     progress.start("comparing", total)
-    for _, mismatches in groupby(workers.run(compare, bands), key=lambda one: one.tensor):
-        differences.append(_summed(list(mismatches)))
+    for _, bands_found in groupby(workers.run(compare, bands), key=lambda one: one.tensor):
+        mismatches = list(bands_found)
+        if any(one.elements for one in mismatches):
+            differences.append(_summed(mismatches, measures=by_change))
     differences.sort(key=lambda difference: names.natural_order(difference.name))
+    if by_change:
+        differences.sort(key=_by_change)
     return ValueDiff(tuple(differences), len(chosen & a.tensors.keys() & b.tensors.keys()), total)
 
 
-def _by_headers(name: str, a: Checkpoint, b: Checkpoint) -> TensorDiff | None:
+def _width(tensor: Tensor) -> int:
+    return tensor.widest_element
+
+
+def _by_headers(name: str, a: Checkpoint, b: Checkpoint, tolerance: Tolerance) -> TensorDiff | None:
     in_a, in_b = (name in run.tensors or name in run.strings for run in (a, b))
     if in_a != in_b:
         # Accumulators are scratch space, and a change of format asks for the batch size.
@@ -117,7 +133,8 @@ def _by_headers(name: str, a: Checkpoint, b: Checkpoint) -> TensorDiff | None:
         return None
     if x.shape != y.shape:
         return TensorDiff(name, "shape", f"shape {dims(x.shape)} → {dims(y.shape)}")
-    if x.dtype != y.dtype:
+    are_numbers = numbers.is_decodable(x.dtype) and numbers.is_decodable(y.dtype)
+    if x.dtype != y.dtype and not (tolerance and are_numbers):
         return TensorDiff(name, "dtype", f"{x.dtype.name} → {y.dtype.name}")
     return None
 
@@ -155,28 +172,57 @@ def _between_replicas(
             yield TensorDiff(problem.item, "replicas", f"in {run.path}, {problem.message}")
 
 
-def _mismatch(reader: Reader, band: _Band, tolerance: Tolerance) -> _Mismatch | None:
+def _mismatch(
+    reader: Reader, band: _Band, tolerance: Tolerance, *, measures: bool
+) -> _Mismatch | None:
     a = reader.read(band.a, band.box)
     b = reader.read(band.b, band.box, into=reader.other_band)
-    dtype, count, first, largest = band.a.dtype, 0, 0, 0.0
+    a_type, b_type = band.a.dtype, band.b.dtype
+    count, first, largest, change, before = 0, 0, 0.0, 0.0, 0.0
     for (at, x), (_, y) in zip(numbers.chunks(a), numbers.chunks(b), strict=True):
-        if not (places := np.flatnonzero(x != y)).size:
+        if measures:
+            before += _sum_of_squares(np.nan_to_num(abs(numbers.widened(x, a_type)), posinf=0))
+        if a_type != b_type:
+            places, gaps = np.arange(x.size), numbers.distance_across(x, a_type, y, b_type)
+        elif (places := np.flatnonzero(x != y)).size:
+            gaps = numbers.distance(x[places], y[places], a_type)
+        else:
             continue
-        gaps = numbers.distance(x[places], y[places], dtype)
-        if tolerance.absolute or tolerance.relative:
-            scale = np.nan_to_num(numbers.magnitude(y[places], dtype), posinf=0)
+        change += _sum_of_squares(gaps) if measures else 0
+        if tolerance:
+            scale = np.nan_to_num(abs(numbers.widened(y[places], b_type)), posinf=0)
             beyond = ~(gaps <= tolerance.absolute + tolerance.relative * scale)
             places, gaps = places[beyond], gaps[beyond]
         if places.size:
             first = first if count else at + int(places[0])
             count, largest = count + places.size, float(np.maximum(largest, gaps.max()))
-    return _Mismatch(band.a, count, band.box.index_at(first), largest) if count else None
+    found = _Mismatch(band.a, count, band.box.index_at(first), largest, change, before)
+    return found if count or measures else None
 
 
-def _summed(mismatches: list[_Mismatch]) -> TensorDiff:
-    tensor, _, first, _ = mismatches[0]
-    count = sum(one.elements for one in mismatches)
-    largest = float(np.max([one.largest for one in mismatches]))
+def _sum_of_squares(values: numbers.Array) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.square(values).sum())
+
+
+def _summed(bands: list[_Mismatch], *, measures: bool) -> TensorDiff:
+    tensor, first = next((one.tensor, one.first) for one in bands if one.elements)
+    count = sum(one.elements for one in bands)
+    largest = float(np.max([one.largest for one in bands]))
     size = tensor.nbytes // tensor.dtype.size
     detail = f"{count:,} of {size:,} differ, first at {list(first)}, by at most {largest:.6g}"
-    return TensorDiff(tensor.name, "values", detail, count, first, largest)
+    if not measures:
+        return TensorDiff(tensor.name, "values", detail, count, first, largest)
+    change = sum(one.squared_change for one in bands)
+    before = sum(one.squared_before for one in bands)
+    relative = sqrt(change / before) if before else change and change * inf
+    detail = f"relative change {relative:.3g}; {detail}"
+    return TensorDiff(tensor.name, "values", detail, count, first, largest, relative)
+
+
+def _by_change(difference: TensorDiff) -> tuple[bool, float]:
+    """A sort key: NaNs, then the largest changes, and last what cannot be measured."""
+    change = difference.relative_change
+    if change is None:
+        return True, 1
+    return (False, 0) if isnan(change) else (True, -change)

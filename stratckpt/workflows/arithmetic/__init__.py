@@ -1,0 +1,1 @@
+"""Merging adapters, averaging and quantizing. `steps` has their order."""
