@@ -67,7 +67,8 @@ def adapt(
     config = job.config
     changes = needed_keys(config, [*degree_settings(new), *batch_settings(dealt, new)])
     if new.trainer == "graph":
-        changes |= _mode_keys(config, old, new) | _recompute_keys(config, old, new)
+        changes |= _mode_keys(job, dealt, new) | _pipeline_keys(config, old, new)
+        changes |= _recompute_keys(config, old, new)
         changes |= _step_keys(config, read_batch(config, old), dealt, new)
     moved = job.with_keys(changes)
     moved = moved.with_keys(scale_keys(config, old, moved.config, new))
@@ -79,7 +80,7 @@ def written_degrees(job: Job, new: Parallelism, layers: int | None = None) -> Pa
     """The degrees that the job's keys were written for. A pynative job's dp is taken as new's."""
     if job.trainer == "pynative":
         return replace(job.stated, dp=new.dp)
-    old = job.degrees(job.stated.devices if new.devices > 1 else 1)
+    old = job.degrees(job.stated.devices)
     try:
         return replace(old, chunks=read_chunks(job.config, old, layers)) if layers else old
     except StagingError:
@@ -122,12 +123,21 @@ def _undealt(job: Job, new: Parallelism, size: int) -> Problem:
     return job.config.problem(key, unkept_batch(size, new), hint)
 
 
-def _mode_keys(config: Config, old: Parallelism, new: Parallelism) -> keys.Keys:
+def _mode_keys(job: Job, batch: GlobalBatch, new: Parallelism) -> keys.Keys:
     """Switch off what would undo the new degrees."""
+    config = job.config
     changes: keys.Keys = {keys.USE_PARALLEL: True} if new.devices > 1 else {}
-    is_legacy_dp = config.get(keys.USE_LEGACY) is not False and new.devices == new.dp == old.dp
-    if cuts_nothing(config) and not (is_legacy_dp and new.ep == 1 and new.opt_shard == "off"):
+    is_plain = new.devices == new.dp and (new.ep, new.opt_shard, batch.micro_count) == (1, "off", 1)
+    if cuts_nothing(config) and not (job.is_legacy and is_plain):
         changes[keys.PARALLEL_MODE] = 1
+        # The parallel compiler's loss is already the mean over all replicas.
+        changes |= needed_keys(config, [("parallel.gradients_mean", False, True)])
+    return changes | needed_keys(config, [(keys.OLD_SHARD_SIZE, -1, True)])
+
+
+def _pipeline_keys(config: Config, old: Parallelism, new: Parallelism) -> keys.Keys:
+    """Drop what only the old stages could take."""
+    changes = needed_keys(config, [("parallel.pipeline_stages", new.pp, True)])
     if new.pp == 1 and config.get(keys.INTERLEAVES):
         changes[keys.INTERLEAVES] = False
     scheduler = config.get(key := keys.KEYS["graph"]["scheduler"])

@@ -40,6 +40,8 @@ def read_degrees(config: Config, trainer: Trainer) -> Parallelism:
     mp, pp, ep, cp = (config.count(own[name]) for name in ("mp", "pp", "ep", "cp"))
     interleaves = pp > 1 and (trainer == "pynative" or config.switch(keys.INTERLEAVES))
     size = config.count(own["opt_shard"], -1, least=-1)
+    if trainer == "graph" and size <= 1:
+        size = config.count(keys.OLD_SHARD_SIZE, -1, least=-1)
     # MindSpore ignores a size of 1, which leaves the default.
     shards: OptimizerShards = size if size > (1 if trainer == "graph" else 0) else "full"
     interleave = config.count(own["interleave"]) if interleaves else 1

@@ -9,6 +9,7 @@ from stratckpt.errors import warn
 from stratckpt.jobs import keys, loading
 from stratckpt.jobs.adapting import adapt, stated_batch_size
 from stratckpt.jobs.constraints import Counts
+from stratckpt.jobs.degrees import cuts_nothing, degree_settings, needed_keys
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.learning_rate import schedule_keys
 from stratckpt.jobs.loading import Loading
@@ -51,7 +52,7 @@ class LaunchSettings:
 
     def job(self, template: Job) -> Job:
         """The job to launch. Raises unless the trainer takes it, and it trains on as before."""
-        choice = self._batch_choice
+        template, choice = self._as_launched(template), self._batch_choice
         loads = template.with_keys(self._model_keys | self._path_keys(template))
         loads = loads.with_keys(self._loading_keys(template) | dict(self.more_keys))
         size = choice.size_for(template, self.counts)
@@ -95,6 +96,15 @@ class LaunchSettings:
     def _model_keys(self) -> keys.Keys:
         section = keys.KEYS[self.new.trainer]["model"]
         return {f"{section}.{name}": value for name, value in self.model_keys.items()}
+
+    def _as_launched(self, template: Job) -> Job:
+        """The job with the degrees that a launcher gives it, where its own have no effect."""
+        config, degrees = template.config, self.old if self.is_saved_job else self.new
+        is_off = config.get(keys.USE_PARALLEL) is False
+        if template.trainer != "graph" or not (is_off or cuts_nothing(config)):
+            return template
+        switch = {keys.USE_PARALLEL: True} if degrees.devices > 1 else {}
+        return template.with_keys(needed_keys(config, degree_settings(degrees)) | switch)
 
     def _path_keys(self, template: Job) -> keys.Keys:
         found = absolute_path_keys(template.config)

@@ -3,9 +3,15 @@
 import json
 
 import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import stratckpt
 from stratckpt.jobs.config import Config
+from stratckpt.jobs.job import Job
+from stratckpt.jobs.yaml_text import YamlText
+from stratckpt.jobs.yaml_values import spelled
 from stratckpt.storage.location import locate
 from tests.jobs.support import at, parsed, varied
 from tests.support import cli
@@ -88,6 +94,18 @@ def test_unusable_files_are_findings(text, phrase, tmp_path):
         ("a:\n- [1, 1] # r\n- [1, 1]", "a", [[2, 1], [2, 1]], "a:\n- [2, 1] # r\n- [2, 1]"),
         ("a: # c\n  x: 1\n  z: 2\nb: 1", "a", None, "a: null # c\n  # x: 1\n  # z: 2\nb: 1"),
         ("a:\n  - 1\n  - 2\n", "a", 0, "a: 0\n  # - 1\n  # - 2\n"),
+        ("c:\n  p: &n q\nt: *n\n", "c", None, 'c: null\n  # p: &n q\nt: "q"\n'),
+        ("d: &d\n  x: 1\ne: *d", "d.z", 2, "d: &d\n  x: 1\n  z: 2\ne: *d"),
+        ("d: &d {x: 1}\ne: *d", "e.z", 2, "d: &d {x: 1}\ne: {x: 1, z: 2}"),
+        (
+            "d: &d {s: {x: 1}}\ne: {<<: *d}",
+            "e.s.z",
+            2,
+            "d: &d {s: {x: 1}}\ne: {<<: *d, s: {x: 1, z: 2}}",
+        ),
+        ("l:\n- type: a # r\n", "l", [{"type": "a", "n": 1}], "l:\n- type: a # r\n  n: 1\n"),
+        ("model: {}", "model.rope_scaling", None, "model: {rope_scaling: null}"),
+        ("a: {}", "a.absent", None, "a: {}"),
         ("a: 1\na: 2", "a", 3, "a: 1\na: 3"),
     ],
 )
@@ -102,3 +120,52 @@ def test_keys_that_share_an_anchor_can_part(tmp_path):
     )
     assert {key: at(parsed(text), key) for key in changes} == changes
     assert parsed(text)["d"] == {"x": 1}
+
+
+def test_two_merge_keys_in_one_mapping_are_read_as_pyyaml_reads_them(tmp_path):
+    text = "a: &a {x: 1}\nb: &b {z: 2}\nboth:\n  <<: *a\n  <<: *b\n"
+    config = read(tmp_path, text)
+    assert config.values == yaml.safe_load(text)
+    assert config.problem("both.z", "").line == 2
+
+
+def test_aliases_follow_a_degree_except_where_they_define_the_training():
+    text = "parallel_config: {data_parallel: &n 2}\nshards: *n\nseed: *n\nmodel: {top_k: *n}"
+    job = Job.from_text(locate("job.yaml"), text).with_keys({"parallel_config.data_parallel": 4})
+    assert job.text == text.replace("&n 2", "&n 4").replace("seed: *n", "seed: 2").replace(
+        "k: *n", "k: 2"
+    )
+    assert job.config.values == parsed(job.text)
+
+
+TEXT = st.lists(st.sampled_from([*"a1 \n\"'\\:#,模\x85\U000e0001", "no"])).map("".join)
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | TEXT
+NAMES = st.sampled_from(["a", "b", "c", "on", "x y"])
+VALUES = st.recursive(
+    SCALARS, lambda x: st.lists(x, max_size=3) | st.dictionaries(NAMES, x), max_leaves=6
+)
+
+
+@settings(max_examples=60)
+@given(VALUES)
+def test_pyyaml_reads_back_what_is_spelled(value):
+    assert yaml.safe_load(spelled(value)) == value
+
+
+@settings(max_examples=60)
+@given(
+    st.dictionaries(NAMES, VALUES, min_size=1),
+    st.sampled_from([True, False, None]),
+    st.dictionaries(st.lists(NAMES, min_size=1, max_size=3).map(".".join), VALUES, max_size=3),
+)
+def test_the_edited_text_has_the_changed_values(values, is_flow, changes):
+    values["shared"] = [*values.values()]  # PyYAML writes these as aliases.
+    text = yaml.safe_dump(values, default_flow_style=is_flow)
+    config = Config(YamlText(locate("job.yaml"), text)).with_keys(changes)
+    assert without_nulls(parsed(config.text)) == without_nulls(config.values)
+
+
+def without_nulls(value):
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -62,11 +62,11 @@ def shards_against_devices(launch: Launch) -> Iterator[Unmet]:
 
     MindSpore refuses that, though it takes a size above a weight's replicas. -1 means all of them.
     """
-    key, devices = launch.key("opt_shard"), launch.degrees.devices
-    size = launch.config.count(key, -1, least=-1)
-    if launch.is_parallel and size > devices:
-        message = f"{size} optimizer shards are more than the {devices} devices"
-        yield Unmet(key, message, "", {key: -1}, launch.is_current, size, devices)
+    devices = launch.degrees.devices
+    for key in (launch.key("opt_shard"), keys.OLD_SHARD_SIZE) if launch.is_parallel else ():
+        if (size := launch.config.count(key, -1, least=-1)) > devices:
+            message = f"{size} optimizer shards are more than the {devices} devices"
+            yield Unmet(key, message, "", {key: -1}, launch.is_current, size, devices)
 
 
 @rule("JOB020")

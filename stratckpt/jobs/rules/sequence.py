@@ -66,7 +66,7 @@ def _graph_method(launch: Launch, method: str) -> Iterator[Unmet]:
     degree, heads = launch.config.count(key), launch.counts.heads or 0
     if cp > 1 and method == "ulysses_cp" and 0 < heads < cp * mp:
         yield _too_few_heads(launch, cp)
-    elif cp % degree and (launch.kind == "mcore" or (cp > 1 and method == "hybrid_cp")):
+    elif cp > 1 and cp % degree and (launch.kind == "mcore" or method == "hybrid_cp"):
         yield Unmet(key, f"{degree} does not divide cp {cp}", changes={key: gcd(degree, cp)})
     elif launch.kind == "mcore" and heads % mp == 0 and heads % (degree * mp):
         yield _too_few_heads(launch, degree)

@@ -109,7 +109,7 @@ def legacy_setting(launch: Launch) -> Iterator[Unmet]:
     """An MCore job has a setting that only legacy models take.
 
     Those are `parallel_mode: 0`, `recompute_slice_activation`, and `micro_batch_interleave_num` or
-    a pipeline's `seq_split_num` above 1.
+    `seq_split_num` above 1.
     """
     config, message = launch.config, "only legacy models take {}"
     if cuts_nothing(config) and config.switch(keys.USE_PARALLEL, default=True):
@@ -117,7 +117,7 @@ def legacy_setting(launch: Launch) -> Iterator[Unmet]:
     if config.count(keys.BATCH_COPIES) > 1:
         changes = {keys.BATCH_COPIES: 1, launch.key("micro_size"): _whole_micro_batch(launch)}
         yield Unmet(keys.BATCH_COPIES, message.format("more than 1"), changes=changes)
-    if launch.degrees.pp > 1 and config.count(keys.SEQUENCE_SPLITS) > 1:
+    if config.count(keys.SEQUENCE_SPLITS) > 1:
         changes = {keys.SEQUENCE_SPLITS: 1}
         yield Unmet(keys.SEQUENCE_SPLITS, message.format("more than 1"), changes=changes)
     if config.get(key := f"{keys.RECOMPUTE}.recompute_slice_activation"):
