@@ -27,7 +27,7 @@ class Carrier:
         self._taken: set[str] = set()
 
     def peek(self, key: str, default: Any = None) -> Any:
-        value = value_at(self._values, key.split("."))
+        value = value_at(self._values, tuple(key.split(".")))
         return default if value is None else value
 
     def take(self, key: str, default: Any = None) -> Any:

@@ -75,11 +75,7 @@ def _data(carrier: Carrier, seed: int) -> dict[str, Any]:
     carrier.put("train_dataset.input_columns", columns)
     carrier.put("train_dataset.construct_args_key", columns)
     carrier.put("train_dataset.seed", seed)
-    task = {
-        "type": "CausalLanguageModelDataset",
-        "dataset_config": carrier.written["train_dataset"],
-    }
-    carrier.put("train_dataset_task", task)
+    carrier.put("train_dataset_task.type", "CausalLanguageModelDataset")
     return loader
 
 

@@ -163,6 +163,8 @@ def _model(carrier: Carrier, model: Model) -> None:
     if str(model.keys.get("compute_dtype")).lower() in ("float32", "fp32"):
         stated.pop("fp32_residual_connection", None)
     written = shared.model_keys(carrier, stated)
+    if written.get("hidden_act") == "swiglu" and not written.get("bias_swiglu_fusion"):
+        written["hidden_act"] = "silu"  # The same gate, under the name that pynative knows.
     written.pop("moe_token_dispatcher_type", None)
     written |= {"model_type": model.family.name, "architectures": model.family.architecture}
     if carrier.take("calculate_per_token_loss"):
