@@ -15,10 +15,6 @@ from stratckpt.views.building import cast, joined, permuted, renamed, sliced, sp
 from stratckpt.weights.dtypes import BY_CODE
 
 
-def shapes_of(parameter: Parameter, model: Model) -> dict[str, tuple[int, ...]]:
-    return dict(tensors_of(parameter, model))
-
-
 def default_groups(parameter: Parameter, model: Model) -> int:
     return model.sizes[parameter.weight.groups] if parameter.weight.groups else 1
 

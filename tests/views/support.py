@@ -1,10 +1,14 @@
 import json
+import os
 import shutil
 
 from tests import naive
 from tests.support import DATA
 
 PAIRS = DATA / "huggingface"
+MINDFORMERS_KEYS = PAIRS / "mindformers_keys.json"
+TRANSFORMERS = os.environ.get("STRATCKPT_TRANSFORMERS")
+"""A Python interpreter that has torch and transformers."""
 
 
 def options_of(pair):

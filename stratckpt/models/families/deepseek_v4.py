@@ -349,6 +349,7 @@ FAMILY = Family(
     lengths=_LENGTHS,
     kinds_of_layer=_kinds_of_layer,
     trainers=["pynative"],
+    has_known_mp_with_fsdp=False,
     first_release=(2, 0),
     hub=Hub(
         layers="layers",

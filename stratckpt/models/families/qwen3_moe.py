@@ -11,8 +11,9 @@ _ALL_LAYERS = "MindFormers ignores it, and puts experts in every layer"
 
 
 def _repairs(written: Keys, sizes: Sizes) -> Keys:
-    """MindFormers does not read transformers 5's `num_local_experts`, and takes 128."""
-    return {"num_experts": sizes.experts} if "num_local_experts" in written else {}
+    """MindFormers takes 128 experts for `num_local_experts`, and fails without a routed factor."""
+    factor = {} if sizes.keys.get("routed_scaling_factor") else {"routed_scaling_factor": 1.0}
+    return factor | ({"num_experts": sizes.experts} if "num_local_experts" in written else {})
 
 
 FAMILY = Family(

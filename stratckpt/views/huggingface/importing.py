@@ -7,10 +7,8 @@ that it lacks; settle the head and the MTP layers; check every shape; join the t
 from collections.abc import Mapping
 from dataclasses import replace
 
+from stratckpt.checkpoint.comparing import differing
 from stratckpt.checkpoint.model import Tensor
-from stratckpt.checkpoint.reader import Reader
-from stratckpt.checkpoint.workers import Workers
-from stratckpt.core.box import Box
 from stratckpt.errors import StratckptError, warn
 from stratckpt.jobs.job import Job
 from stratckpt.models import NAMING_OPTIONS, Model, config_json
@@ -127,7 +125,7 @@ def _with_one_head(tensors: dict[str, Tensor], model: Model, path: Location) -> 
     hub = model.family.hub
     if not model.holds(_TIED) or hub.head not in tensors:
         return model
-    if not _are_equal(tensors[hub.embedding], tensors[hub.head], path):
+    if differing([(tensors[hub.embedding], tensors[hub.head])], path):
         warn(f"{hub.head} differs from the embedding, so it is kept, as transformers keeps it")
         return model.with_keys({_TIED: False})
     del tensors[hub.head]
@@ -144,7 +142,7 @@ def _fitted(
         warn("the model ties its head and the job does not, so the head starts as a copy")
         result[hub.head] = renamed(embedding, hub.head)
     elif embedding and head and ours.holds(_TIED):
-        if not _are_equal(embedding, head, path):
+        if differing([(embedding, head)], path):
             raise StratckptError(
                 f"the job ties its head to the embedding, but {hub.head} differs from it",
                 where=path,
@@ -155,11 +153,3 @@ def _fitted(
         warn("leaving out the MTP layer, since num_nextn_predict_layers is 0")
         return {n: t for n, t in result.items() if (layer_of(n, theirs) or 0) < theirs.sizes.layers}
     return result
-
-
-def _are_equal(a: Tensor, b: Tensor, path: Location) -> bool:
-    def differs(reader: Reader, band: Box) -> bool | None:
-        return bool((reader.read(a, band) != reader.read(b, band, reader.other_band)).any()) or None
-
-    workers = Workers().near(path)
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and not workers.run(differs, workers.bands(a))

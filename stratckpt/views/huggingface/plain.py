@@ -43,7 +43,7 @@ def plain_tensors(
     hub, vectors = model.family.hub, _split_vectors(model)
     substitutions = [(re.compile(pattern), new) for pattern, new in hub.other_names.items()]
     plain: dict[str, Tensor] = {}
-    for tensor in _unstacked(_dequantized(tensors, config, where)):
+    for tensor in _unstacked(dequantized_tensors(tensors, config, where).values()):
         name = reduce(lambda text, one: one[0].sub(one[1], text), substitutions, tensor.name)
         if name in plain:
             raise StratckptError(f"it has {name} twice, once as {tensor.name}", where=where)
@@ -83,7 +83,10 @@ def _split_vectors(model: Model) -> dict[str, int]:
     return {found[1]: int(found[2]) + 1 for found in map(_ELEMENT.fullmatch, names) if found}
 
 
-def _dequantized(tensors: Mapping[str, Tensor], config: Keys, where: object) -> Iterable[Tensor]:
+def dequantized_tensors(
+    tensors: Mapping[str, Tensor], config: Keys, where: object
+) -> dict[str, Tensor]:
+    """`tensors`, with bfloat16 in place of FP8 and FP4 matrices and their scales."""
     if not is_readable(config):
         message = f"it is quantized with {_method(config)!r:.40}; only fp8 is read"
         raise StratckptError(message, where=where)
@@ -91,7 +94,7 @@ def _dequantized(tensors: Mapping[str, Tensor], config: Keys, where: object) -> 
     is_block = isinstance(block, list) and [type(n) for n in block] == [int, int] and min(block) > 0
     result = dict(tensors)
     for name, tensor in tensors.items():
-        is_fp4 = tensor.dtype.code in ("I8", "U8")
+        is_fp4 = tensor.dtype.code in ("I8", "U8") and bool(config.get(QUANTIZATION))
         if tensor.dtype.code in _SCALE_TYPES or not (is_fp4 or tensor.dtype.code.startswith("F8")):
             continue
         names = name + SCALE_SUFFIX, name.removesuffix("weight") + "scale"
@@ -106,7 +109,7 @@ def _dequantized(tensors: Mapping[str, Tensor], config: Keys, where: object) -> 
         scale = Scale(scales, _FP4_BLOCK if is_fp4 else tuple(block))
         _require_scales(scale, shape, where)
         result[name] = dequantized(tensor, scale, BY_CODE["BF16"])
-    return result.values()
+    return result
 
 
 def _require_scales(scale: Scale, shape: Shape, where: object) -> None:

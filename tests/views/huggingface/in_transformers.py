@@ -2,20 +2,29 @@
 
 python in_transformers.py download NAME    prints the model's folder
 python in_transformers.py compare A B      fails unless both load whole and compute the same
+python in_transformers.py logits FOLDER... leaves logits.npy in each model's folder, or refused.txt
 """
 
 import sys
+import traceback
 from pathlib import Path
 
 
-def outputs(folder):
-    import torch
+def loaded(folder):
     import transformers
 
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
         folder, output_loading_info=True
     )
     assert not loading["missing_keys"] and not loading["mismatched_keys"], loading
+    return model
+
+
+def outputs(folder):
+    import torch
+    import transformers
+
+    model = loaded(folder)
     with torch.no_grad():
         logits = model(torch.arange(3, 19)[None]).logits
     if not (Path(folder) / "tokenizer.json").exists():
@@ -41,5 +50,19 @@ def compare(*folders):
         print(text)
 
 
+def logits(*folders):
+    import numpy as np
+    import torch
+    from in_mindformers import TOKENS
+
+    for folder in map(Path, folders):
+        try:
+            with torch.no_grad():
+                found = loaded(folder)(torch.tensor(TOKENS).long()).logits
+            np.save(folder / "logits.npy", found[0].float().numpy())
+        except Exception:
+            (folder / "refused.txt").write_text(traceback.format_exc())
+
+
 if __name__ == "__main__":
-    {"download": download, "compare": compare}[sys.argv[1]](*sys.argv[2:])
+    {"download": download, "compare": compare, "logits": logits}[sys.argv[1]](*sys.argv[2:])

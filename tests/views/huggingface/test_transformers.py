@@ -1,21 +1,19 @@
 """Opt-in: STRATCKPT_TRANSFORMERS names an interpreter that has torch and transformers."""
 
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.support import cli, report
-from tests.views.support import PAIRS, options_of
+from tests.views.support import PAIRS, TRANSFORMERS, options_of
 
-PYTHON = os.environ.get("STRATCKPT_TRANSFORMERS")
-pytestmark = pytest.mark.skipif(not PYTHON, reason="STRATCKPT_TRANSFORMERS is not set")
+pytestmark = pytest.mark.skipif(not TRANSFORMERS, reason="STRATCKPT_TRANSFORMERS is not set")
 
 
 def in_transformers(*words):
     script = Path(__file__).with_name("in_transformers.py")
-    return subprocess.check_output([PYTHON, script, *words], text=True).strip()
+    return subprocess.check_output([TRANSFORMERS, script, *words], text=True).strip()
 
 
 def test_a_real_model_comes_back_from_six_ranks(tmp_path):
