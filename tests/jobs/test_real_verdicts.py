@@ -22,6 +22,7 @@ from stratckpt.jobs.parallelism import Parallelism, even_chunks
 from stratckpt.storage.location import locate
 from tests.jobs.support import varied_text
 from tests.support import ORACLE, SHARED, needs_shared
+from tests.validation.test_job_rules import CASES
 
 pytestmark = [pytest.mark.oracle, needs_shared]
 
@@ -180,8 +181,21 @@ def judged(tmp_path_factory):
     return judge
 
 
-def test_validate_refuses_what_the_trainer_refuses(judged):
-    verdicts, differences = judged(map(drawn_job, SEEDS)), []
+def near_misses():
+    """Both sides of each graph rule on degrees, which chance would seldom draw."""
+    codes = {f"JOB{n:03}" for n in (6, 9, 11, 14, 15, 16, 17, 19, 20, 21, 22, 23, 26, 28)}
+    for case in CASES:
+        if case.code in codes and case.severity == "error" and "pynative" not in case.job:
+            for value in (case.wrong, case.right):
+                text = varied_text(case.job, (case.besides or {}) | {case.key: value})
+                yield text, Job.from_text(locate("job.yaml"), text).stated.devices
+
+
+@pytest.mark.parametrize(
+    "jobs", [lambda: map(drawn_job, SEEDS), near_misses], ids=["drawn", "near"]
+)
+def test_validate_refuses_what_the_trainer_refuses(jobs, judged):
+    verdicts, differences = judged(jobs()), []
     for file, error in verdicts.items():
         findings = stratckpt.validate(file, devices=int(file.stem.rpartition("_")[2])).findings
         ours = [f"{one.code} {one.message}" for one in findings if one.severity == "error"]

@@ -32,9 +32,9 @@ def layers_against_stages(launch: Launch) -> Iterator[Unmet]:
         yield Unmet(launch.key("pp"), message, is_fatal=is_fatal)
         return
     section, _, name = key.rpartition(".")
-    if degrees.pp > 1 and launch.config.section(section).get(name, 0) is None:
+    if (launch.is_graph or degrees.pp > 1) and launch.config.section(section).get(name, 0) is None:
         even = 0 if launch.is_graph else "auto"
-        yield Unmet(key, "a pipeline cannot take null", "", {key: even}, launch.is_current)
+        yield Unmet(key, "it cannot be null", "", {key: even}, launch.is_current)
     try:
         if layers:
             read_chunks(launch.config, degrees, layers + mtp_layers * (launch.kind == "legacy"))
