@@ -108,9 +108,10 @@ def dealt_batch(
     return stated if is_kept and stated.size == size else stated.dealt(size, new)
 
 
-def unkept_batch(size: int, new: Parallelism) -> str:
-    stages = f" and pp {new.pp}" * (new.pp > 1 and new.trainer == "graph" and size % new.dp == 0)
-    return f"dp {new.dp}{stages} cannot keep the global batch of {size}"
+def dealing_degrees(size: int, new: Parallelism) -> str:
+    """Name the degrees that a batch of `size` cannot be dealt to."""
+    is_too_small = new.trainer == "graph" and size % new.dp == 0
+    return f"dp {new.dp} and pp {new.pp}" if is_too_small else f"dp {new.dp}"
 
 
 def _undealt(job: Job, new: Parallelism, size: int) -> Problem:
@@ -120,7 +121,8 @@ def _undealt(job: Job, new: Parallelism, size: int) -> Problem:
         return job.config.problem(keys.BATCH_RAMP, message, "change the ramp, or pick another dp")
     key = job.key("micro_size") if new.trainer == "graph" else keys.GLOBAL_BATCH
     hint = f"to change the batch, --new-batch {nearest_sizes(size, new)[0]}"
-    return job.config.problem(key, unkept_batch(size, new), hint)
+    message = f"{dealing_degrees(size, new)} cannot keep the global batch of {size}"
+    return job.config.problem(key, message, hint)
 
 
 def _mode_keys(job: Job, batch: GlobalBatch, new: Parallelism) -> keys.Keys:

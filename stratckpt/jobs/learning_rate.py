@@ -47,8 +47,13 @@ def schedule_keys(config: Config, trainer: Trainer, old_batch: int, new_batch: i
             return max(round(Fraction(value * old_batch, new_batch)), 1)
         return value
 
+    return {key: rescaled(key, x) for key, x in schedule_sections(config, trainer).items()}
+
+
+def schedule_sections(config: Config, trainer: Trainer) -> keys.Keys:
+    """The keys that give the learning rate's course, and the length of the training."""
     sections = keys.KEYS[trainer]["schedule"], _GROUPS, keys.STEPS
-    return {key: rescaled(key, config.get(key)) for key in sections if config.get(key)}
+    return {key: config.get(key) for key in sections if config.get(key)}
 
 
 def _scale_factor(config: Config, degrees: Parallelism) -> Fraction | None:

@@ -8,7 +8,7 @@ from stratckpt.core.devices import is_cluster_size
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Problem
 from stratckpt.jobs import keys
-from stratckpt.jobs.adapting import adapt, stated_batch_size, unkept_batch
+from stratckpt.jobs.adapting import adapt, dealing_degrees, stated_batch_size
 from stratckpt.jobs.batch import GlobalBatch, nearest_sizes, read_batch
 from stratckpt.jobs.constraints import Counts, obstacles, with_fitting_shards
 from stratckpt.jobs.job import Job
@@ -85,7 +85,7 @@ class BatchChoice:
         keep = f"{' or '.join(ways)} would keep it; or, " if ways and not self.asked else ""
         verb = "cannot take a" if self.asked else "cannot keep the"
         return StratckptError(
-            unkept_batch(size, new).replace("cannot keep the", verb),
+            f"{dealing_degrees(size, new)} {verb} global batch of {size}",
             where=job.path if job else "",
             hint=f"{keep}to go on with another batch{cost}, --new-batch {offered}",
         )

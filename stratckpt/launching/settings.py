@@ -11,7 +11,7 @@ from stratckpt.jobs.adapting import adapt, stated_batch_size
 from stratckpt.jobs.constraints import Counts
 from stratckpt.jobs.degrees import cuts_nothing, degree_settings, needed_keys
 from stratckpt.jobs.job import Job
-from stratckpt.jobs.learning_rate import schedule_keys
+from stratckpt.jobs.learning_rate import schedule_keys, schedule_sections
 from stratckpt.jobs.loading import Loading
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.jobs.paths import absolute_path_keys
@@ -49,6 +49,7 @@ class LaunchSettings:
     """Dotted keys, which win over those for loading."""
     is_saved_job: bool = True
     """Whether the YAML is that of the old launch, and not one written for the new."""
+    saved_job: Job | None = None
 
     def job(self, template: Job) -> Job:
         """The job to launch. Raises unless the trainer takes it, and it trains on as before."""
@@ -137,10 +138,15 @@ class LaunchSettings:
         return f"{old.rstrip('/')}_from_{PurePosixPath(self.load_path).name}"
 
     def _schedule_keys(self, template: Job, size: int) -> keys.Keys:
-        own = stated_batch_size(template, self.new) or self.batch_size
-        if not own or template.config.get(keys.BATCH_RAMP):  # A ramp's steps have no one batch.
+        """The schedule's lengths for a new batch, from the batch that they were written for."""
+        config, saved = template.config, self._batch_choice.saved
+        own = stated_batch_size(template, self.new) or saved
+        if own in (None, size) or config.get(keys.BATCH_RAMP):  # A ramp's steps have no one batch.
             return {}
-        return schedule_keys(template.config, template.trainer, own, size)
+        old = self.saved_job
+        is_inherited = size == saved if old is None else _schedule(old) == _schedule(template)
+        written_for = (saved if is_inherited else None) or own or size
+        return schedule_keys(config, template.trainer, written_for, size)
 
     def _require_same_readers(self, job: Job) -> None:
         key = f"{job.key('data_loader')}.streaming"
@@ -150,6 +156,10 @@ class LaunchSettings:
             )
             problem = job.config.problem(key, message, f"keep --dp {self.old.dp}")
             Risk.LOST_DATA_POSITION.refuse(problem, self.accepted)
+
+
+def _schedule(job: Job) -> list[object]:
+    return list(schedule_sections(job.config, job.trainer).values())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -70,7 +70,7 @@ def test_degrees_that_cannot_keep_the_batch_are_refused_with_the_ways_out():
 
 def test_the_offered_batch_is_one_that_repeats_no_sample():
     with pytest.raises(StratckptError, match="another batch, --new-batch 10"):
-        written(new=Parallelism(dp=2, mp=2, pp=2, chunks=((2, 2),)), new_batch=9)
+        written(new=Parallelism(dp=2, mp=2, pp=2, chunks=((2, 2),)), new_batch=13)
 
 
 def test_a_new_batch_rescales_the_schedule():
@@ -78,6 +78,16 @@ def test_a_new_batch_rescales_the_schedule():
     job = written({"lr_schedule": schedule}, new_batch=16)
     assert job.batch_size(OLD) == 16
     assert job.config.get("lr_schedule") == schedule | {"warmup_steps": 5, "total_steps": 500}
+
+
+def test_going_back_to_the_saved_batch_rescales_only_a_schedule_written_for_another():
+    def total_steps(saved_job):
+        doubled = {"runner_config.batch_size": 2, "lr_schedule.total_steps": 1000}
+        job = written(doubled, new_batch=8, saved_job=saved_job, is_saved_job=False)
+        return job.config.get("lr_schedule.total_steps")
+
+    alike, longer = (written({"lr_schedule.total_steps": steps}) for steps in (1000, 2000))
+    assert [total_steps(job) for job in (None, alike, longer)] == [1000, 1000, 2000]
 
 
 def test_a_new_batch_says_what_it_repeats():
