@@ -21,6 +21,7 @@ from stratckpt.forms.ranks import Ranks, rank_files
 from stratckpt.forms.registry import form_named
 from stratckpt.forms.saves import FileGroup, grouped
 from stratckpt.forms.unified import is_hyper_parameter
+from stratckpt.launching.target import Writing
 from stratckpt.options import Reading, StrPath
 from stratckpt.planning.plan import Plan, Task, note_strings
 from stratckpt.planning.sourcing import source_ranks
@@ -34,7 +35,7 @@ from stratckpt.views.edits import with_names
 from stratckpt.views.viewed import Viewed
 from stratckpt.weights.files import WeightIndexer, weight_format_for
 from stratckpt.workflows import command
-from stratckpt.workflows.reshard import Writing, write_folder
+from stratckpt.workflows.folders import write_folder
 from stratckpt.workflows.viewing import arranged, as_saved
 from stratckpt.writing.output import LooseFiles
 from stratckpt.writing.sequence import Execution, write

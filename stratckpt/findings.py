@@ -40,6 +40,7 @@ class Fault(Enum):
     PARTIAL_OPTIMIZER_STATE = auto()
     STALE_META = auto()
     OTHER_JOB = auto()
+    UNLIKE_CONFIG = auto()
     MISSING_WEIGHTS = auto()
     DROPPED_TENSORS = auto()
     OTHER_MODEL = auto()
@@ -48,10 +49,12 @@ class Fault(Enum):
     OTHER_TRAINING = auto()
     LOST_DATA_POSITION = auto()
     OTHER_SHAPES = auto()
+    OTHER_NAMES = auto()
     OTHER_ROW_ORDER = auto()
     OTHER_LAYOUTS = auto()
     NOT_LOADED = auto()
     NOTHING_LEFT = auto()
+    UNKNOWN_FIT = auto()
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """What a command refuses although a user may really want it. `--accept CODE` goes on.
 
-Each is also a rule of `validate`, under the same code and name.
+`stratckpt rules CODE` explains each, from the text in `validation.rules`.
 """
 
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from dataclasses import replace
 from enum import Enum
 
 from stratckpt.errors import StratckptError, warn
-from stratckpt.findings import Problem, ProblemError
+from stratckpt.findings import Fault, Problem, ProblemError
 
 
 class Risk(Enum):
@@ -41,6 +41,11 @@ class Risk(Enum):
             f"--accept {word!r:.40} is not a refusal that can be overruled",
             hint=f"those are {', '.join(risk.value for risk in cls)}",
         )
+
+    @classmethod
+    def of(cls, fault: Fault | None) -> "Risk | None":
+        """The risk of a fault that may be accepted. The two have one name."""
+        return cls.__members__.get(fault.name) if fault else None
 
     @property
     def rule_name(self) -> str:

@@ -29,7 +29,7 @@ def describe(
     devices: int | None = None,
 ) -> Summary:
     """What `show` prints. With a glob or a rank, only the tensors meant, with their shards."""
-    from stratckpt.launching.deriving import Described
+    from stratckpt.launching.described import Described
     from stratckpt.workflows.show import summarise
 
     return summarise(Described.read(locate(source), reading, devices), locate(source), param, rank)
@@ -56,11 +56,13 @@ def validate(
     jobs: int | None = None,
     memory: int | None = None,
     progress: Progress = SILENT,
+    resumes: StrPath | None = None,
 ) -> Validation:
     """Check files, folders and runs. A corrupt file is a finding, and a missing one an error."""
     from stratckpt.validation.validator import Validator
 
-    validator = Validator(devices, deep, reading, Workers(memory, jobs), progress)
+    run = None if resumes is None else locate(resumes)
+    validator = Validator(devices, deep, reading, Workers(memory, jobs), progress, run)
     return validator.validate(locate_all(paths), select, ignore, strict=strict)
 
 

@@ -1,5 +1,6 @@
 """The functions that write weights, strategies and jobs."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
@@ -43,17 +44,21 @@ def reshard(
     edits: Edits = UNEDITED,
     model: StrPath | None = None,
     part_size: int | None = None,
+    trainer: Literal["graph", "pynative"] | None = None,
+    new_batch: int | None = None,
+    load_path: StrPath | None = None,
 ) -> Resharded:
     """Write `run` to the folder `output`, for the strategy `to` or one derived from degrees.
 
     Without `to`, the layouts stay and only the `form` changes. `memory` is in bytes.
     """
+    from stratckpt.launching.target import Writing
     from stratckpt.workflows import reshard as workflow
     from stratckpt.writing.sequence import Execution
 
     if output is None and not dry_run:
         raise StratckptError("there is no output", hint="name one; only --dry-run needs none")
-    writing = workflow.Writing(
+    writing = Writing(
         to=to,
         form=form,
         devices=devices,
@@ -65,6 +70,9 @@ def reshard(
         edits=edits,
         model=None if model is None else locate(model),
         part_size=part_size,
+        trainer=trainer,
+        new_batch=new_batch,
+        load_path=None if load_path is None else os.fspath(load_path),
     )
     execution = Execution(Workers(memory, jobs), progress, scheduler, link, dry_run)
     folder = None if output is None else locate(output)

@@ -47,7 +47,8 @@ class _Shared:
 
 class Command(_Shared, TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, with_one_run_per_flag(args))
+        rest: list[str] = super().parse_args(ctx, with_one_run_per_flag(args))
+        return rest
 
     def invoke(self, ctx: Any) -> Any:
         if not ctx.meta.get("debug"):

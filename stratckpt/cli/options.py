@@ -72,7 +72,7 @@ StepOption = Annotated[
     str | None,
     option(
         "--step",
-        "The save to read, as 120 or 3_120. Default: the latest complete one.",
+        "The save to read: a global step, or a name such as 3_120. Default: the newest whole one.",
         READING,
         "STEP",
     ),
@@ -82,15 +82,22 @@ Accept = Annotated[
     option("--accept", "Go on past the refusal that has this code. Repeatable.", metavar="CODE"),
 ]
 ConfigOption = Annotated[
-    str | None, option("--config", "The YAML of the job that saved the source.", READING, "JOB")
+    str | None,
+    option(
+        "--config", "The YAML that saved the source. Default: its own job.yaml.", READING, "JOB"
+    ),
 ]
 Devices = Annotated[
     int | None,
     option(
         "--devices",
-        "The number of devices, for a pynative YAML, which does not state its dp.",
+        "The number of devices, which a pynative YAML does not state.",
         metavar="N",
     ),
+]
+NewBatch = Annotated[
+    int | None,
+    option("--new-batch", "Go on with this global batch, in place of the saved one.", TARGET, "N"),
 ]
 Fused = Annotated[
     list[str] | None,
@@ -137,7 +144,7 @@ OptThreshold = Annotated[
     int | None,
     option(
         "--opt-threshold",
-        "Shard the optimizer only for parameters above this size (parallel_optimizer_threshold).",
+        "Shard the optimizer only for parameters of at least this size.",
         TARGET,
         "KIB",
     ),

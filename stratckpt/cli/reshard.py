@@ -24,6 +24,12 @@ class FormChoice(str, Enum):
     UNIFIED = "unified"
     CHECKPOINT2 = "checkpoint2"
     HUGGINGFACE = "huggingface"
+    PEFT = "peft"
+
+
+class TrainerChoice(str, Enum):
+    GRAPH = "graph"
+    PYNATIVE = "pynative"
 
 
 def target_options(
@@ -122,7 +128,8 @@ def reshard(
     counters: dict[str, float],
     resources: Resources,
     form: Annotated[
-        FormChoice | None, option("--as", "The output's form, if not the source's.", _OUTPUT)
+        FormChoice | None,
+        option("--as", "The output's form. Default: the job's, or else the source's.", _OUTPUT),
     ] = None,
     model: Annotated[
         str | None,
@@ -165,7 +172,19 @@ def reshard(
     link: Annotated[
         bool, option("--link", "Store equal rank files once, as hard links.", _OUTPUT)
     ] = False,
-    devices: options.Devices = None,
+    devices: Annotated[
+        int | None,
+        option("--devices", "The number of devices. Alone, it picks the degrees too.", TARGET, "N"),
+    ] = None,
+    trainer: Annotated[
+        TrainerChoice | None,
+        option("--trainer", "Write the job, and its weights, for this trainer.", TARGET),
+    ] = None,
+    new_batch: options.NewBatch = None,
+    load_path: Annotated[
+        str | None,
+        option("--load-path", "Where the job will see the output, if elsewhere.", _OUTPUT, "DIR"),
+    ] = None,
     dry_run: Annotated[bool, option("--dry-run", "Print the plan, and write nothing.")] = False,
     force: options.Force = False,
     output_format: options.FormatOption = Format.TEXT,
@@ -179,7 +198,7 @@ def reshard(
     `stratckpt reshard output --dp 4 --mp 2 --pp 3 -o resumed`
     """
     from stratckpt.api import writing as api
-    from stratckpt.forms.opening import is_strategy_alone
+    from stratckpt.forms.registry import is_strategy_alone
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.progress import progress_bar
     from stratckpt.report.reshard import print_resharded
@@ -216,6 +235,9 @@ def reshard(
             force=force,
             scheduler=scheduler,
             devices=devices,
+            trainer=trainer.value if trainer else None,
+            new_batch=new_batch,
+            load_path=load_path,
             link=link,
             edits=edits,
             model=model,

@@ -40,6 +40,12 @@ def validate(
         int | None,
         option("--devices", "The number of devices that the job must have.", metavar="N"),
     ] = None,
+    resumes: Annotated[
+        str | None,
+        option(
+            "--resumes", "The run whose save each job must go on from, as it is.", metavar="RUN"
+        ),
+    ] = None,
     deep: Annotated[
         bool,
         option(
@@ -70,6 +76,7 @@ def validate(
     """Find what is wrong with jobs, strategies, group files and runs. Exits 1 on errors.
 
     `stratckpt validate output --devices 64`
+    `stratckpt validate job.yaml --resumes output`
     """
     from stratckpt.api import inspecting as api
     from stratckpt.report import findings
@@ -80,6 +87,7 @@ def validate(
         check = partial(
             api.validate,
             devices=devices,
+            resumes=resumes,
             deep=deep,
             strict=strict,
             select=select or (),

@@ -4,9 +4,13 @@ import os
 
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.errors import warn
-from stratckpt.findings import Fault
-from stratckpt.forms.opening import has_weights, inspect_run
+from stratckpt.findings import Fault, ProblemError
+from stratckpt.forms.history import job_of
+from stratckpt.forms.opening import inspect_run
+from stratckpt.forms.registry import has_weights
+from stratckpt.jobs.job import Job, read_job
 from stratckpt.options import Reading
+from stratckpt.origin.evidence import evidence_of
 from stratckpt.storage.location import Location
 from stratckpt.strategy.loading import load_strategy
 from stratckpt.strategy.model import Strategy
@@ -22,3 +26,19 @@ def read_outline(path: Location, reading: Reading | None = None) -> Outline:
     if problems := [p for p in checkpoint.problems if p.fault is not Fault.MISSING_PARAMETER]:
         warn(f"{problems[0].file}: {problems[0].text}; `stratckpt validate` says more")
     return Outline.of(checkpoint)
+
+
+def saved_job(path: Location, source: Outline, reading: Reading) -> Job | None:
+    """The job that saved what was read at `path`: --config, or else the YAML that goes with it.
+
+    One that was only found is passed over if it cannot have saved these layouts.
+    """
+    if reading.config or not source.checkpoint or not (found := job_of(path, reading)):
+        return read_job(reading.config)
+    try:
+        job = Job.read(found)
+        evidence_of(source, job)
+    except ProblemError as error:
+        warn(f"passing over {found}: {error.message}")
+        return None
+    return job

@@ -1,7 +1,7 @@
 """`Origin`: all that is known of the job that saved some tensors."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stratckpt.checkpoint.counters import GLOBAL_STEP, whole_number
@@ -10,8 +10,10 @@ from stratckpt.checkpoint.outline import Outline
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.models import Model, Trainer, huggingface
+from stratckpt.models.record import recalled, remembered
 from stratckpt.options import Reading
-from stratckpt.origin import rows
+from stratckpt.origin import adapters, rows
+from stratckpt.origin.adapters import Adapters
 from stratckpt.origin.evidence import Evidence, evidence_of
 from stratckpt.origin.optimizer import Optimizer
 from stratckpt.origin.position import Position
@@ -37,8 +39,9 @@ class Origin:
     optimizer: Optimizer | None
     """None for weights alone."""
     position: Position
-    evidence: Mapping[str, str] = field(default_factory=dict)
-    """What shows the trainer and the model, in words. `rows` and `degrees` have their own."""
+    adapters: Adapters | None = None
+    model_evidence: str = ""
+    """What shows the model, in words. `rows` and `degrees` have their own evidence."""
 
     @property
     def parallelism(self) -> Parallelism:
@@ -68,11 +71,10 @@ class Origin:
     def as_json(self) -> dict[str, Any]:
         """For an output's record, which `origin_of` reads."""
         known = self.rows.as_json()
-        if model := self.model:
-            remembered = (*huggingface.REMEMBERED, *huggingface.OPTIONS, *huggingface.POSITIONS)
-            given = {key: model.given[key] for key in remembered if key in model.given}
-            given |= huggingface.behaviour_of(model)
-            known[_MODEL_TOPIC] = {"model_type": model.family.name, **given}
+        if self.model:
+            known[_MODEL_TOPIC] = remembered(self.model)
+        if self.adapters:
+            known[adapters.RECORD_TOPIC] = self.adapters.as_json()
         return known
 
 
@@ -104,7 +106,8 @@ def origin_of(
         rows=rows.row_orders(outline, reading, job, model or named),
         optimizer=optimizer,
         position=position,
-        evidence={"trainer": degrees.trainer_evidence, "model": shown_by},
+        adapters=adapters.adapters_of(checkpoint, job) if checkpoint else None,
+        model_evidence=shown_by,
     )
 
 
@@ -119,13 +122,12 @@ def _model(
     """With what shows it. No job saved tensors under Hugging Face's names."""
     if huggingface.has_huggingface_names(known):
         return None, ""
-    entry = record.get(_MODEL_TOPIC)
-    recorded = Model.from_keys(entry, trainer) if isinstance(entry, dict) else None
+    recorded = recalled(record.get(_MODEL_TOPIC), trainer)
     if not job or not (stated := job.model_among(known)):
         return recorded, "its record" if recorded else ""
     if recorded:
         stated.require_same_heads(recorded, "the job", "the source's record")
-    return stated, str(job.path)
+    return stated.completed_by(recorded), str(job.path)
 
 
 def _optimizer_of(checkpoint: Checkpoint, trainer: Trainer) -> Optimizer | None:

@@ -51,3 +51,7 @@ class Optimizer:
             if is_needed and self.state.isdisjoint(new):
                 return dict(zip(old, new, strict=True))
         return {}
+
+    def renamed_for(self, wanted: "Optimizer") -> frozenset[str]:
+        renaming = self.renaming_for(wanted)
+        return frozenset(renaming.get(prefix, prefix) for prefix in self.state)

@@ -17,6 +17,7 @@ from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, Problem
 from stratckpt.jobs.job import Job
 from stratckpt.models import ROW_ORDER_OPTIONS, Model, Weight
+from stratckpt.models.adapters import Factor
 from stratckpt.options import Reading
 from stratckpt.text import some
 
@@ -26,6 +27,7 @@ Cuts = tuple[int, ...]
 FIXED: Ratio = ()
 _ORDERS_TOPIC, _SHOWN_TOPIC = "fused", "fused_is_shown"
 
+_FIRST_WITH_DEFAULTS = (1, 7)
 _LOOKS_FUSED = re.compile(
     r"(^|[._])(qkv|query_key_value|gate_hidden|gate_up|linear_fc1|dense_h_to_4h)($|[._])"
 )
@@ -115,7 +117,7 @@ class RowOrders:
             f"{message}: {first.evidence}" if first.evidence else message,
             self.where,
             hint=first.hint or f"give --config, the YAML that saved it; or, {_BY_OPTION}",
-            fault=Fault.OTHER_ROW_ORDER,
+            fault=Fault.UNKNOWN_FIT,
         )
 
     def renamed(self, new: Mapping[str, str]) -> "RowOrders":
@@ -205,7 +207,7 @@ def has_present_defaults(job: Job, model: Model) -> bool:
     """
     if model.family.is_legacy:
         return job.is_recent or "use_legacy" in job.config.values
-    is_new_family = model.family.name != "deepseek_v3"
+    is_new_family = model.family.first_release >= _FIRST_WITH_DEFAULTS
     return is_new_family or job.is_recent or any(key in model.given for key in ROW_ORDER_OPTIONS)
 
 
@@ -225,6 +227,8 @@ def saved_with_present_defaults(outline: Outline, job: Job, model: Model) -> boo
 def fused_among(parameters: Iterable[str], model: Model | None) -> list[str]:
     def is_fused(name: str) -> bool:
         weight = model.weight(name) if model else None
+        if (factor := Factor.named(name)) and factor.side == "a":
+            return False  # An adapter's rows are in its B.
         return weight.groups is not None if weight else bool(_LOOKS_FUSED.search(name))
 
     return list(filter(is_fused, parameters))
@@ -254,10 +258,12 @@ class _Options:
         return cls(globs)
 
     def ratio_of(self, name: str) -> Ratio | None:
-        """None if no option names the parameter. A bias follows its weight."""
+        """None if no option names the parameter. A bias and an adapter follow their weight."""
         if not self.globs:
             return None
-        aliases = {name, re.sub(r"bias$", "weight", name)}
+        factor = Factor.named(name)
+        own = factor.base if factor and factor.side == "b" else re.sub(r"bias$", "weight", name)
+        aliases = {name, own}
         found = {r for glob, r in self.globs if any(names.matches(x, [glob]) for x in aliases)}
         if len(found) > 1:
             raise StratckptError(f"{name}: --fused options disagree about it")

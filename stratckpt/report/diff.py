@@ -19,6 +19,7 @@ _LABELS = {
 _VERDICTS = {
     "loads": ("loads as it is", "bold green"),
     "reshard": ("needs a reshard", "bold yellow"),
+    "unknown": ("unknown", "bold yellow"),
     "incompatible": ("cannot be resharded", "bold red"),
 }
 

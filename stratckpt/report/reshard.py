@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from stratckpt.forms.registry import form_named
 from stratckpt.report.console import say, say_lines, say_table
 from stratckpt.report.written import print_derivation
 from stratckpt.results.written import Resharded
@@ -10,7 +11,7 @@ from stratckpt.text import byte_size, counted, numbered, ranges
 
 def print_resharded(result: Resharded) -> None:
     print_derivation(result.derivation)
-    unit = "part" if result.form in ("unified", "huggingface") else "rank"
+    unit = form_named(result.form).unit
     step = f"step {result.step}, " if result.step else ""
     size = byte_size(result.bytes)
     what = f"{step}{counted(result.tensors, 'tensor')}, {counted(len(result.ranks), unit)}, {size}"

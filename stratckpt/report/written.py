@@ -27,4 +27,4 @@ def print_derivation(derivation: Derivation | None, *, stderr: bool = False) -> 
         layers = ", ".join(map(str, derivation.stage_layers))
         say(("layers per stage: ", "bold"), layers, stderr=stderr)
     for assumption in derivation.assumptions:
-        say_paragraph(assumption, "assumed: ", "yellow", stderr=stderr)
+        say_paragraph(assumption, "note: ", "yellow", stderr=stderr)

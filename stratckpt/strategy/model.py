@@ -62,6 +62,11 @@ class Strategy:
                     conflicts += _reconcile(known, stage)
                 else:
                     stages[stage.number] = stage
+        listed = cls(path, stages)
+        for file in files if stages else ():  # A last stage without parameters saves an empty file.
+            is_empty = not (file.parameters or file.operators)
+            if is_empty and (file.rank or 0) // listed.stage_devices == listed.stage_count:
+                stages = {**stages, listed.stage_count: Stage(listed.stage_count, path=file.path)}
         return cls(path, dict(sorted(stages.items())), files, tuple(conflicts))
 
     @cached_property

@@ -6,6 +6,7 @@ from stratckpt.errors import StratckptError
 from stratckpt.validation.registry import RULES, Rule
 from stratckpt.validation.rules import (  # noqa: F401
     files,
+    fit,
     groups,
     jobs,
     layouts,
@@ -25,6 +26,8 @@ FAMILIES = {
     "RUN": "Runs",
     "DAT": "Data (--deep)",
     "JOB": "Jobs",
+    "FIT": "A job against a save",
+    "LOS": "Losses that a command refuses",
 }
 
 

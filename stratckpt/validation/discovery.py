@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stratckpt.errors import StratckptError
-from stratckpt.forms.opening import FORMS, is_run
+from stratckpt.forms.registry import FORMS, is_run
 from stratckpt.options import YAML_SUFFIXES, Reading
 from stratckpt.storage.listing import files_in, folders_in
 from stratckpt.storage.location import STANDARD_STREAM, Location

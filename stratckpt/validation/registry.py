@@ -76,6 +76,3 @@ def register(code: str, name: str, severity: Severity, text: str) -> Rule:
     summary, _, explanation = cleandoc(text).partition("\n\n")
     RULES[code] = Rule(code, name, severity, summary, " ".join(explanation.split()))
     return RULES[code]
-
-
-_register = register

@@ -1,7 +1,7 @@
 """Applying the rules to all that some paths hold. A bad file does not stop the rest."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stratckpt.checkpoint.checks.copies import CopyCheck
 from stratckpt.checkpoint.checks.resuming import partial_optimizer_state
@@ -19,18 +19,15 @@ from stratckpt.findings import (
     Severity,
     WrongKindError,
 )
-from stratckpt.forms.form import Form
-from stratckpt.forms.opening import (
-    ALLOWED_TO_BE_MISSING,
-    form_of,
-    inspect_run,
-    is_run,
-    no_tensors,
-    saved_ranks,
-)
+from stratckpt.forms.checking import ALLOWED_TO_BE_MISSING, no_tensors
+from stratckpt.forms.huggingface import config_path, read_config
+from stratckpt.forms.opening import inspect_run, weight_paths
+from stratckpt.forms.registry import form_of, is_run, saved_ranks
 from stratckpt.jobs.job import Job, read_job
+from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
+from stratckpt.record.unfinished import unfinished_problem
 from stratckpt.results.validation import Validation
 from stratckpt.storage.location import Location
 from stratckpt.strategy.files import StrategyFile
@@ -45,7 +42,8 @@ from stratckpt.validation.rules.stages import STAGES, Stages
 from stratckpt.validation.strategies import strategy_findings
 from stratckpt.weights.files import WeightIndexer
 from stratckpt.weights.kinds import kind_of_file
-from stratckpt.writing.provenance import unfinished_problem
+
+_UNREAD_JOB = ("JOB001", "JOB002")
 
 
 @dataclass
@@ -55,6 +53,8 @@ class Validator:
     reading: Reading
     workers: Workers
     progress: Progress
+    resumes: Location | None = None
+    """The run that each job is to go on from."""
     _job: Job | None = None
     _checked: dict[str, None] = field(default_factory=dict)
     _reader: StrategyReader = field(default_factory=StrategyReader)
@@ -72,9 +72,14 @@ class Validator:
             raise StratckptError(f"devices is {self.devices}; expected at least 1")
         wanted = chosen_codes(select, ignore)
         self._job = read_job(self.reading.config)
+        subjects = discover(paths, self.reading)
+        if self.resumes and not all(isinstance(subject, Yaml) for subject in subjects):
+            raise StratckptError(
+                "--resumes checks jobs against a run", hint="give only their YAMLs"
+            )
         findings = {
             (finding.file, finding.item, finding.code, finding.message): finding
-            for subject in discover(paths, self.reading)
+            for subject in subjects
             for finding in self._subject(subject)
             if finding.code in wanted
         }
@@ -88,8 +93,31 @@ class Validator:
             return self._files(subject, against_job=True)
         self._checked[str(subject.path)] = None
         if isinstance(subject, Yaml):
-            return job_findings(subject.path, self.devices)
+            return self._yaml(subject.path)
         return self._run(subject.path)
+
+    def _yaml(self, path: Location) -> Iterator[Finding]:
+        findings = list(job_findings(path, self.devices))
+        yield from findings
+        if not self.resumes or any(finding.code in _UNREAD_JOB for finding in findings):
+            return
+        from stratckpt.validation.resuming import resume_findings  # It needs the derivation.
+
+        self.resumes.status()  # A path that is missing is the caller's mistake, and not a finding.
+        self._checked[str(self.resumes)] = None
+        of_run = list(replace(self, devices=None)._run(self.resumes))
+        yield from of_run
+        if _is_sound(of_run):
+            source = Outline.of(inspect_run(self.resumes, self.reading))
+            try:
+                yield from resume_findings(
+                    Job.read(path), self.resumes, source, self.reading, self.devices
+                )
+            except ProblemError as error:
+                if _is_sound(findings):  # Else the job's own fault is the cause.
+                    yield finding_for(
+                        replace(error.problem, fault=error.problem.fault or Fault.OTHER_LAYOUTS)
+                    )
 
     def _files(self, subject: Files, *, against_job: bool = False) -> Iterator[Finding]:
         strategies: list[StrategyFile] = []
@@ -142,19 +170,20 @@ class Validator:
             yield from findings
             # Against a strategy that makes no sense, every shard would be a finding.
             if not _is_sound(findings):
-                yield from self._each_file(form, path)
+                yield from self._each_file(path)
                 return
         try:
             checkpoint = inspect_run(path, self.reading, sample=True)
         except ProblemError as error:
             yield from map(finding_for, error.problems)
-            yield from self._each_file(form, path) if form else ()
+            yield from self._each_file(path) if form else ()
             return
         if checkpoint.strategy and not strategy:  # It has no strategy files to check.
             yield from STAGES.findings(Stages(checkpoint.strategy, True, self.devices))
         yield from map(finding_for, form.resume_problems(path, checkpoint) if form else ())
         yield from map(finding_for, partial_optimizer_state(checkpoint))
         yield from authorship_findings(Outline.of(checkpoint), self._job) if self._job else ()
+        yield from map(finding_for, _unlike_config(checkpoint))
         yield from self._contents(checkpoint)
 
     def _strategy(self, path: Location) -> Iterator[Finding]:
@@ -163,9 +192,9 @@ class Validator:
             Files(tuple(strategy_paths(path)), path) if is_folder else Files((path,))
         )
 
-    def _each_file(self, form: Form, run: Location) -> Iterator[Finding]:
+    def _each_file(self, run: Location) -> Iterator[Finding]:
         try:
-            paths = form.weight_paths(run, self.reading)
+            paths = weight_paths(run, self.reading)
         except ProblemError as error:
             return map(finding_for, error.problems)
         return self._files(Files(tuple(paths)))
@@ -184,6 +213,19 @@ class Validator:
             is_allowed = problem.fault in ALLOWED_TO_BE_MISSING and self.reading.allow_missing
             if problem.fault is not Fault.PER_RANK_STATE and not is_allowed:
                 yield finding_for(problem)
+
+
+def _unlike_config(checkpoint: Checkpoint) -> Iterator[Problem]:
+    """How a Hugging Face model's tensors differ from those that its config.json calls for."""
+    if has_huggingface_names(checkpoint.names) and (path := config_path(checkpoint.path)).is_file():
+        from stratckpt.views.huggingface.checking import config_problems  # Few runs need it.
+
+        try:
+            problems = list(config_problems(checkpoint, read_config(path)))
+        except ProblemError as error:
+            yield from error.problems
+        else:
+            yield from (replace(problem, fault=Fault.UNLIKE_CONFIG) for problem in problems)
 
 
 def _is_sound(findings: Iterable[Finding]) -> bool:

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.jobs.job import Job
 from stratckpt.origin.facts import Origin
+
+EXTRAS_TOPIC = "extras"
 
 
 @dataclass(frozen=True)
@@ -23,3 +26,12 @@ class Viewed:
         """With other tensors. `facts` are the fields of `Origin` that tensors do not show."""
         origin = replace(self.origin, **facts).showing(checkpoint)
         return replace(self, checkpoint=checkpoint, origin=origin)
+
+    def keyed(self, job: Job) -> Job:
+        """`job`, with the keys that its model's section must state."""
+        return job.with_keys({f"{job.key('model')}.{key}": x for key, x in self.model_keys.items()})
+
+    def known(self) -> dict[str, Any]:
+        """What an output's record is to remember. Not every form has a place for the extras."""
+        extras = dict(self.checkpoint.extras)
+        return self.origin.as_json() | ({EXTRAS_TOPIC: extras} if extras else {})

@@ -5,9 +5,7 @@ from collections.abc import Collection, Sequence
 from stratckpt.checkpoint.assembly import extra_ranks
 from stratckpt.errors import StratckptError
 from stratckpt.forms.form import Request
-from stratckpt.forms.opening import open_run
 from stratckpt.forms.registry import SINGLE, has_weights, saved_ranks
-from stratckpt.jobs.job import read_job
 from stratckpt.options import Edits, Reading
 from stratckpt.planning.plan import note_strings
 from stratckpt.planning.targeting import Targeting
@@ -21,7 +19,7 @@ from stratckpt.strategy.loading import STRATEGY_FOLDER, load_strategy, strategy_
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import counted
 from stratckpt.weights.files import SUFFIXES, weight_format_for
-from stratckpt.workflows.viewing import arranged, as_saved, view
+from stratckpt.workflows.viewing import arranged, opened, view
 from stratckpt.writing.output import LooseFiles
 from stratckpt.writing.safety import save_document
 from stratckpt.writing.sequence import Execution, write
@@ -78,9 +76,9 @@ def merge_weights(
     *,
     force: bool,
 ) -> Written:
-    source = open_run(run, reading)
+    source, viewed = opened(run, reading)
     file_format = weight_format_for(output, asked, source.format)
-    viewed = view(as_saved(source, reading, read_job(reading.config)), reading, edits)
+    viewed = view(viewed, reading, edits)
     viewed, assignment = arranged(
         viewed, Targeting(viewed.checkpoint, reading).unsharded(), reading
     )

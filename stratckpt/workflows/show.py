@@ -13,7 +13,7 @@ from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError
 from stratckpt.jobs.parallelism import Parallelism
-from stratckpt.launching.deriving import Described
+from stratckpt.launching.described import Described
 from stratckpt.origin.position import global_step
 from stratckpt.results.summary import OperatorStrategy, Shard, StageSummary, Summary, TensorLayout
 from stratckpt.storage.location import Location

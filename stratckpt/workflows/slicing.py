@@ -15,14 +15,12 @@ from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.box import Box
 from stratckpt.core.names import natural_order
 from stratckpt.errors import StratckptError, as_stratckpt_error
-from stratckpt.forms.opening import open_run
-from stratckpt.jobs.job import read_job
 from stratckpt.options import Edits, Reading
 from stratckpt.progress import Progress
 from stratckpt.storage.location import Location
 from stratckpt.weights import numbers
 from stratckpt.weights.numbers import Array
-from stratckpt.workflows.viewing import as_saved, view
+from stratckpt.workflows.viewing import opened, view
 
 _WIDEST_GAP_BYTES = 256
 
@@ -166,6 +164,6 @@ class Run(Mapping[str, RunTensor]):
 
 
 def open_for_slicing(path: Location, reading: Reading) -> Run:
-    source = open_run(path, reading)
-    viewed = view(as_saved(source, reading, read_job(reading.config)), reading, Edits())
+    source, viewed = opened(path, reading)
+    viewed = view(viewed, reading, Edits())
     return Run(source, viewed.checkpoint, reading)

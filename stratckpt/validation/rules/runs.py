@@ -35,7 +35,6 @@ fault_rule(
 
     Nothing is lost, and `reshard` can write the rank again. The job cannot resume until then.
     """,
-    WARNING,
 )
 fault_rule(
     "RUN005",
@@ -65,7 +64,7 @@ fault_rule(
 fault_rule(
     "RUN008",
     Fault.INCOMPLETE_STEP,
-    """The latest step lacks shards, and an earlier one is whole.
+    """The latest save is cut short or unfinished, and an earlier one is whole.
 
     Training probably stopped while saving. The earlier step is the one that is checked, and the
     one that other commands read.
@@ -88,7 +87,6 @@ fault_rule(
 
     Each file is then checked only by itself. Give --strategy to check how they fit together.
     """,
-    WARNING,
 )
 fault_rule(
     "RUN011",
@@ -114,7 +112,6 @@ fault_rule(
 
     A resume goes by common.json. One that disagrees was edited, or is from another save.
     """,
-    WARNING,
 )
 fault_rule(
     "RUN014",
@@ -157,7 +154,6 @@ fault_rule(
 
     MindFormers resumes from no later a step than the earliest that any rank's meta.json names.
     """,
-    WARNING,
 )
 fault_rule(
     "RUN019",
@@ -165,7 +161,15 @@ fault_rule(
     """The job that --config names did not save this run or strategy.
 
     Its trainer, degrees, stages or model's sizes contradict the layouts. To learn whether a job
-    could load the run, use `stratckpt diff RUN JOB`.
+    would go on from the run, use `stratckpt validate JOB --resumes RUN`.
+    """,
+)
+fault_rule(
+    "RUN020",
+    Fault.UNLIKE_CONFIG,
+    """A Hugging Face model's tensors are not those that its config.json calls for.
+
+    transformers makes up a missing one at random, and skips a spare one.
     """,
 )
 fault_rule(
@@ -207,6 +211,7 @@ fault_rule(
     Fault.NOT_FINITE,
     """A tensor holds NaN or infinity.
 
-    Training had diverged by this step. For a model that stores an infinite mask, ignore this rule.
+    Training had diverged by this step, so `reshard` writes no job for it. For a model that stores
+    an infinite mask, ignore this rule, or accept it.
     """,
 )

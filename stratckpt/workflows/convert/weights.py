@@ -7,10 +7,12 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.layout import Layout
 from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import WrongKindError
-from stratckpt.forms.opening import no_tensors, with_suffix
+from stratckpt.forms.checking import no_tensors
+from stratckpt.forms.registry import with_suffix
 from stratckpt.forms.side_files import read_small
 from stratckpt.options import JOB_FILE, Reading
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, note_strings
+from stratckpt.record.provenance import with_record
 from stratckpt.results.written import Written
 from stratckpt.storage.listing import files_under
 from stratckpt.storage.location import Location, locate
@@ -23,7 +25,6 @@ from stratckpt.weights.safetensors import REDUNDANCY_KEY
 from stratckpt.workflows.convert.naming import renamed
 from stratckpt.writing.folder import OutputFolder
 from stratckpt.writing.output import LooseFiles
-from stratckpt.writing.provenance import with_record
 from stratckpt.writing.sequence import Execution, write
 
 

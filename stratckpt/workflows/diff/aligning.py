@@ -6,6 +6,7 @@ from dataclasses import replace
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.jobs.job import read_job
+from stratckpt.launching.sources import saved_job
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Edits, Reading
 from stratckpt.origin.facts import origin_of
@@ -44,7 +45,8 @@ def aligned(a: OpenSide, b: OpenSide) -> tuple[Checkpoint, Checkpoint, list[Tens
 
 
 def _viewed(run: Checkpoint, reading: Reading) -> Viewed:
-    return Viewed(run, origin_of(Outline.of(run), reading, read_job(reading.config)))
+    outline = Outline.of(run)
+    return Viewed(run, origin_of(outline, reading, saved_job(run.path, outline, reading)))
 
 
 def _completed(a: RowOrder, b: RowOrder) -> tuple[RowOrder, RowOrder]:
@@ -69,9 +71,8 @@ def _seen_as(side: OpenSide, other: Checkpoint) -> Checkpoint:
     """A Hugging Face model, as it would be imported to make `other`."""
     run, reading = side
     job, theirs = read_job(reading.config), _viewed(other, Reading()).origin
-    wanted = job.model_among(other.names) if job else None
     start = _viewed(run, replace(reading, config=None, fused=(), fused_fixed=()))
-    viewed = imported(start, reading, Edits(), wanted, like=theirs.named)
+    viewed = imported(start, reading, Edits(), job, like=theirs.named)
     cuts = {name: order.cuts for name, order in theirs.rows.orders.items()}
     assert viewed.origin.model
     rows = RowOrders.wanted_by(viewed.origin.model, cuts, has_present_defaults=True)

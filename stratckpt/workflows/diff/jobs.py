@@ -1,40 +1,50 @@
 """`diff` of two runs, strategies or YAMLs: how their jobs differ, and then their layouts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.errors import StratckptError
-from stratckpt.forms.checkpoint2.reading import KIND as CHECKPOINT2
-from stratckpt.jobs import keys
+from stratckpt.findings import Fault, Problem
+from stratckpt.forms.registry import form_loaded_by, sharded_form_of
 from stratckpt.jobs.constraints import obstacles
 from stratckpt.jobs.job import Job, is_job
-from stratckpt.launching.deriving import Described, deriver_for
-from stratckpt.models import NAMING_OPTIONS, Model
-from stratckpt.models.huggingface import has_huggingface_names
+from stratckpt.launching.described import Described, deriver_for
+from stratckpt.options import Reading
 from stratckpt.origin.evidence import Evidence
-from stratckpt.results import FormName, Verdict
+from stratckpt.results import Verdict
 from stratckpt.results.changes import Change, StrategyDiff
 from stratckpt.workflows.diff import Side
 from stratckpt.workflows.diff.strategies import compare_strategies
+
+_AS_SAVED = "as it is saved"
+_MISFITS: dict[Fault | None, tuple[Verdict, str]] = {
+    Fault.OTHER_NAMES: ("reshard", "spelt otherwise"),
+    Fault.OTHER_ROW_ORDER: ("reshard", "other row order"),
+    Fault.UNKNOWN_FIT: ("unknown", "row order unknown"),
+}
+"""The verdict for each, and what the job's model is. Any other misfit is incompatible."""
+_DOES_NOT_FIT: tuple[Verdict, str] = ("incompatible", "does not fit")
 
 
 def compare_jobs(a: Side, b: Side, glob: str | None, devices: int | None) -> StrategyDiff:
     first = Described.read(*a, devices)
     if is_job(b[0]):
-        return _compare_with_yaml(first, Job.read(b[0]), glob, devices)
+        return _compare_with_yaml(first, a[1], Job.read(b[0]), glob, devices)
     second = Described.read(*b, devices)
     changes = list(_job_changes(first, second))
     if first.is_yaml and not first.outline.parameters:
         return _by_degrees(first, second, changes)
     outlines = first.outline, second.outline
     diff = compare_strategies(*outlines, glob, changes, with_state=not first.is_yaml)
-    return replace(diff, values_unread=all(outline.checkpoint for outline in outlines))
+    diff = replace(diff, values_unread=all(outline.checkpoint for outline in outlines))
+    job = second.evidence.job
+    return _with_misfits(diff, _misfits(first, a[1], job)) if job else diff
 
 
 def _compare_with_yaml(
-    first: Described, job: Job, glob: str | None, devices: int | None
+    first: Described, reading: Reading, job: Job, glob: str | None, devices: int | None
 ) -> StrategyDiff:
     """The job's layouts are derived for the first side's tensors."""
     source, saved = first.outline, first.evidence.parallelism
@@ -43,19 +53,24 @@ def _compare_with_yaml(
     new = job.parallelism(devices, len(saved.layer_stages))
     second = Described(source, Evidence(new, job.model, job, is_stated=True), is_yaml=True)
     changes = [*_job_changes(first, second), *_form_change(source.checkpoint, job)]
+    misfits = _misfits(first, reading, job)
     if not source.parameters:
-        return _by_degrees(first, second, changes)
-    if _is_spelt_otherwise(first, job):
-        changes.append(Change("job", "", "model", None, "as it is saved", "spelt otherwise"))
-        return _without_layouts(changes, "reshard", "the job names or shapes its tensors otherwise")
+        return _with_misfits(_by_degrees(first, second, changes), misfits)
+    if any(_verdict(one) == _DOES_NOT_FIT or one.fault is Fault.OTHER_NAMES for one in misfits):
+        return _with_misfits(_without_layouts(changes, "loads", ""), misfits)
+    return _with_misfits(_by_layouts(first, second, job, glob, changes), misfits)
+
+
+def _by_layouts(
+    first: Described, second: Described, job: Job, glob: str | None, changes: list[Change]
+) -> StrategyDiff:
+    from stratckpt.launching.fit.loading import reshards_by_itself  # Only a YAML needs it.
+
+    source, saved, new = first.outline, first.evidence.parallelism, second.evidence.parallelism
     deriver = deriver_for(source, first.evidence, job)
-    unfit = (obstacle.message for obstacle in obstacles(new, deriver.inventory.counts))
-    for reason in (
-        *(f"the job is for another model: {x}" for x in deriver.inventory.misfits()),
-        *unfit,
-    ):
-        changes.append(Change("job", "", "model", None, "as it is saved", "does not fit"))
-        return _without_layouts(changes, "incompatible", reason)
+    for obstacle in obstacles(new, deriver.inventory.counts):
+        change = Change("job", "", "model", None, _AS_SAVED, _DOES_NOT_FIT[1])
+        return _without_layouts([*changes, change], "incompatible", obstacle.message)
     try:
         target = Outline(deriver.by_parallelism(new).strategy, element_bytes=source.element_bytes)
     except StratckptError:
@@ -63,22 +78,58 @@ def _compare_with_yaml(
             raise
         return _by_degrees(first, second, changes)
     diff = compare_strategies(source, target, glob, changes)
-    has_its_form = all(change.kind != "form" for change in changes)
-    cuts_itself = not source.has_layouts and job.config.get(keys.RESHARDS_ON_LOAD) is True
-    may_load = diff.verdict == "loads" or (diff.verdict == "reshard" and cuts_itself)
-    if may_load and (moving := _rows_that_must_move(first, job, target)):
-        changes.append(Change("job", "", "model", None, "as it is saved", "other row order"))
-        return _without_layouts(
-            changes, "reshard", f"the job orders the rows of {moving} otherwise"
-        )
-    if diff.verdict == "reshard" and has_its_form and cuts_itself:
+    if form := next((change.after for change in changes if change.kind == "form"), None):
+        reason = f"the job loads the form {form}"
+        return replace(diff, verdict="reshard", reason=reason) if diff.verdict == "loads" else diff
+    if diff.verdict != "reshard" or not (
+        source.checkpoint and reshards_by_itself(source.checkpoint, job)
+    ):
+        return diff
+    if not source.has_layouts:
         return _without_layouts([], "loads", "the job cuts whole tensors as it loads them")
-    if diff.verdict == "loads" and not has_its_form:
-        return replace(diff, verdict="reshard", reason=f"the job loads the form {job.form}")
-    stays_checkpoint2 = source.checkpoint and has_its_form and job.form == "checkpoint2"
-    if diff.verdict == "reshard" and stays_checkpoint2:
-        return replace(diff, reason=f"{diff.reason}; MindFormers can also do that as it loads")
-    return diff
+    return replace(diff, reason=f"{diff.reason}; MindFormers can also do that as it loads")
+
+
+def _misfits(first: Described, reading: Reading, job: Job) -> list[Problem]:
+    """What `fit` finds. For a run that the job spells otherwise, also after the translation."""
+    # These are slow to import, and a diff of two strategies needs none of them.
+    from stratckpt.launching.fit import fit
+    from stratckpt.options import Edits
+    from stratckpt.origin.facts import origin_of
+    from stratckpt.views.viewed import Viewed
+    from stratckpt.workflows.viewing import view
+
+    source = first.outline
+    origin = origin_of(source, reading, first.evidence.job, first.evidence)
+    found = fit(source, origin, job, resumes=origin.optimizer is not None and reading.optimizer)
+    if source.checkpoint and found and found[0].fault is Fault.OTHER_NAMES:
+        try:
+            viewed = view(Viewed(source.checkpoint, origin), reading, Edits(), job)
+        except StratckptError:
+            return found  # `reshard` names the option that it needs.
+        found += fit(Outline.of(viewed.checkpoint), viewed.origin, viewed.keyed(job), resumes=False)
+    return found
+
+
+def _verdict(misfit: Problem) -> tuple[Verdict, str]:
+    return _MISFITS.get(misfit.fault, _DOES_NOT_FIT)
+
+
+def _with_misfits(diff: StrategyDiff, misfits: Sequence[Problem]) -> StrategyDiff:
+    """With the verdict of the worst misfit, unless that of the layouts is at least as bad."""
+    order: list[Verdict] = ["loads", "unknown", "reshard", "incompatible"]
+    if not (worst := max(misfits, key=lambda one: order.index(_verdict(one)[0]), default=None)):
+        return diff
+    verdict, model = _verdict(worst)
+    if order.index(verdict) < order.index(diff.verdict):
+        return diff
+    change = Change("job", "", "model", None, _AS_SAVED, model)
+    reason = f"{worst.message}; {worst.hint}" if verdict == "unknown" else worst.message
+    size = diff.reshard_bytes if verdict == "reshard" else None
+    changes, folded = (change, *diff.changes), (change, *diff.folded)
+    return replace(
+        diff, changes=changes, folded=folded, verdict=verdict, reason=reason, reshard_bytes=size
+    )
 
 
 def _job_changes(first: Described, second: Described) -> Iterator[Change]:
@@ -95,30 +146,12 @@ def _job_changes(first: Described, second: Described) -> Iterator[Change]:
 
 
 def _form_change(run: Checkpoint | None, job: Job) -> Iterator[Change]:
-    if run and job.form not in (None, _form_of(run)):
-        yield Change("job", "", "form", None, _form_of(run), job.form)
-
-
-def _form_of(run: Checkpoint) -> FormName:
-    return "checkpoint2" if run.kind == CHECKPOINT2 else run.format
-
-
-def _is_spelt_otherwise(first: Described, job: Job) -> bool:
-    is_other_trainer = first.evidence.parallelism.trainer != job.trainer
-    if is_other_trainer or has_huggingface_names(first.outline.parameters):
-        return True
-    named = Model.from_names(first.outline.parameters)
-    shown = [option for option in NAMING_OPTIONS if named and option in named.given]
-    return bool(named and job.model and any(named.holds(x) != job.model.holds(x) for x in shown))
-
-
-def _rows_that_must_move(first: Described, job: Job, target: Outline) -> str:
-    """The fused weights that `reshard` would regroup for the job, in words."""
-    return ""
+    if run and job.loading and (own := sharded_form_of(run)) is not form_loaded_by(job.loading):
+        yield Change("job", "", "form", None, own.name, form_loaded_by(job.loading).name)
 
 
 def _by_degrees(first: Described, second: Described, changes: list[Change]) -> StrategyDiff:
-    """For a model whose layouts are unknown."""
+    """The verdict for a model whose layouts are unknown."""
     a, b = first.evidence.parallelism, second.evidence.parallelism
     for kind, before, after in (
         ("mp", a.mp, b.mp),
@@ -129,7 +162,7 @@ def _by_degrees(first: Described, second: Described, changes: list[Change]) -> S
             changes.append(Change("job", "", kind, None, str(before), str(after)))
     if any(change.kind != "cp" for change in changes):
         return _without_layouts(changes, "reshard", "the degrees differ")
-    return _without_layouts(changes, "loads", "the degrees agree; the models were not compared")
+    return _without_layouts(changes, "loads", "the degrees agree; the layouts were not compared")
 
 
 def _without_layouts(changes: list[Change], verdict: Verdict, reason: str) -> StrategyDiff:

@@ -1,0 +1,154 @@
+"""Everything in a reshard that comes before its files are planned. Nothing here writes.
+
+1. View the tensors as the target's job names them, and its optimizer counts.
+2. Refuse a job that would not take them up.
+3. Place them, and move fused rows for their new ranks.
+"""
+
+from dataclasses import dataclass, replace
+
+from stratckpt.checkpoint.checks.resuming import lacking_ranks
+from stratckpt.checkpoint.counters import with_counters
+from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.outline import Outline
+from stratckpt.checkpoint.view import View
+from stratckpt.errors import warn
+from stratckpt.findings import Fault
+from stratckpt.forms.huggingface import config_path
+from stratckpt.forms.registry import form_of_checkpoint
+from stratckpt.jobs.job import Job
+from stratckpt.launching.fit import fit, require_fit
+from stratckpt.launching.fit.loading import has_layouts_of
+from stratckpt.launching.fit.training import incomplete_state
+from stratckpt.launching.launch import Launch
+from stratckpt.launching.placement import Placed, place
+from stratckpt.launching.skipping import skipped_samples
+from stratckpt.launching.target import Target, Writing
+from stratckpt.models.huggingface import has_huggingface_names
+from stratckpt.options import JOB_FILE, Degrees, Reading
+from stratckpt.planning.targeting import Assignment, Targeting
+from stratckpt.risks import Risk
+from stratckpt.strategy.model import Strategy
+from stratckpt.views import training
+from stratckpt.views.viewed import Viewed
+from stratckpt.workflows import huggingface
+from stratckpt.workflows.viewing import arranged, chosen, note_dtypes, view
+
+_MADE_BY_EDITS = (Fault.OTHER_SHAPES, Fault.MISSING_WEIGHTS, Fault.DROPPED_TENSORS)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    source: Checkpoint
+    """As it was opened."""
+    viewed: Viewed
+    assignment: Assignment
+    target: Target
+    placed: Placed
+    launch: Launch | None
+    """None for an output that no job of MindFormers is to load."""
+
+    def for_job(self, job: Job | None) -> "Prepared":
+        """With the counters that depend on the keys of the job as it is written."""
+        if not (job and self.launch):
+            return self
+        viewed = training.with_epochs(self.viewed, self.target.job, job, self.launch.accepted)
+        if viewed is self.viewed:
+            return self
+        tensors = viewed.checkpoint.tensors
+        return replace(self, viewed=viewed, assignment=self.assignment.with_tensors(tensors))
+
+    def loads_as_is(self, job: Job) -> bool:
+        """Whether the source, as it lies, is all that an output for `job` would be."""
+        source, run = self.source, self.for_job(job).viewed.checkpoint
+        if form_of_checkpoint(source) is not self.target.form or run.extras != source.extras:
+            return False
+        if source.problems or source.lost_ranks or any(lacking_ranks(source)):
+            return False
+        return (
+            run.tensors.keys() == source.tensors.keys()
+            and all(
+                not isinstance(tensor, View) and tensor.content == source.tensors[name].content
+                for name, tensor in run.tensors.items()
+            )
+            and has_layouts_of(source, self.assignment.strategy)
+        )
+
+
+def prepare(source: Checkpoint, viewed: Viewed, reading: Reading, writing: Writing) -> Prepared:
+    """`viewed` is `source` with its origin, after any arithmetic."""
+    target = Target.of(viewed, writing, reading.accepted)
+    if target.form.is_model_folder:
+        return _as_model_folder(source, viewed, target, reading, writing)
+    if _is_model_to_import(viewed.checkpoint, target):
+        reading = replace(reading, names="mindformers")
+    origin = viewed.origin
+    skipped = writing.skip_samples
+    if origin.resumes:
+        skipped += skipped_samples(origin.job, origin.position.batch_size, reading.accepted)
+    viewed = view(viewed, reading, writing.edits, target.job)
+    viewed = viewed.showing(with_counters(viewed.checkpoint, writing.counters))
+    viewed = training.with_needed_counters(viewed, target.form.needed_counters, target.job)
+    viewed, skipped = training.resumed_by(viewed, target.trainee(viewed.origin), skipped)
+    target = _fitting(viewed, target, reading, writing)
+
+    saved_batch = viewed.origin.position.batch_size if viewed.origin.resumes else None
+    placed = place(viewed, target, writing.new_batch or saved_batch, reading.accepted)
+    viewed = training.with_buffers_of(viewed, placed.strategy)
+    targeting = Targeting(viewed.checkpoint, reading, keep_unlisted=writing.keep_unlisted)
+    assignment = (
+        targeting.assign(placed.strategy) if target.form.is_sharded else targeting.unsharded()
+    )
+    viewed, assignment = arranged(viewed, assignment, reading, target.job)
+    launch = None
+    if not has_huggingface_names(viewed.checkpoint.names):
+        launch = Launch(viewed, target, placed, writing, reading.accepted, skipped)
+    return Prepared(source, viewed, assignment, target, placed, launch)
+
+
+def _as_model_folder(
+    source: Checkpoint, viewed: Viewed, target: Target, reading: Reading, writing: Writing
+) -> Prepared:
+    viewed = huggingface.exported(
+        chosen(viewed, writing.edits), reading, writing.edits, writing.model
+    )
+    placed = Placed(Strategy(source.path, {}), viewed.origin.parallelism, is_certain=False)
+    assignment = Targeting(viewed.checkpoint, reading).unsharded()
+    return Prepared(source, viewed, assignment, target, placed, None)
+
+
+def _is_model_to_import(run: Checkpoint, target: Target) -> bool:
+    """Whether this is a Hugging Face model, unless a strategy shows a job that has its names."""
+    to = target.to
+    is_taken_as_named = (isinstance(to, Degrees) and to.like is not None) or (
+        isinstance(to, Strategy) and has_huggingface_names(to.parameters)
+    )
+    if is_taken_as_named or run.strategy or not has_huggingface_names(run.names):
+        return False
+    return config_path(run.path).is_file()
+
+
+def _fitting(viewed: Viewed, target: Target, reading: Reading, writing: Writing) -> Target:
+    """Refuse a job that would not take up the tensors. The saved job may be left out instead."""
+    outline, origin = Outline.of(viewed.checkpoint), viewed.origin
+    if origin.resumes:
+        require_fit(incomplete_state(outline), ())
+    if not target.job:
+        return target
+    job = viewed.keyed(target.job)
+    # `arranged` moves the rows, or refuses, once their layouts are known.
+    problems = [
+        problem
+        for problem in fit(outline, origin, job, resumes=origin.resumes)
+        if problem.fault not in (Fault.OTHER_ROW_ORDER, Fault.UNKNOWN_FIT)
+    ]
+    edits = writing.edits
+    if not target.has_own_job and (edits.include or edits.exclude or edits.rename or edits.vocab):
+        for problem in (problem for problem in problems if problem.fault in _MADE_BY_EDITS):
+            warn(f"writing no {JOB_FILE}: after the edits, {problem.message}")
+            return replace(target, job=None)
+    accepted = {*reading.accepted, *([Risk.MISSING_WEIGHTS] if reading.allow_missing else [])}
+    require_fit(problems, accepted)
+    if job.model and (target.has_own_job or edits.dtype):
+        note_dtypes(viewed.checkpoint, job.model)
+    return replace(target, job=job, to=job if target.has_own_job else target.to)
