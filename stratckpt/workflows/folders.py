@@ -86,7 +86,7 @@ def write_folder(
 
 
 def _rank_plan(task: Task, source: Checkpoint, outcome: Outcome) -> RankPlan:
-    read = tuple(sorted({source.files[file] for file in outcome.sources[task]}))
+    read = tuple(sorted({source.all_files[file] for file in outcome.sources[task]}))
     names = tuple(file.name for file in task.files)
     return RankPlan(task.rank, names, task.size, read, task in outcome.finished_before)
 

@@ -1,6 +1,7 @@
 """`merge`: per-stage strategies into one file, or a run's shards into whole tensors."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from stratckpt.checkpoint.assembly import extra_ranks
 from stratckpt.errors import StratckptError
@@ -19,6 +20,7 @@ from stratckpt.strategy.loading import STRATEGY_FOLDER, load_strategy, strategy_
 from stratckpt.strategy.model import Strategy
 from stratckpt.text import counted
 from stratckpt.weights.files import SUFFIXES, weight_format_for
+from stratckpt.workflows.arithmetic import steps as arithmetic
 from stratckpt.workflows.viewing import arranged, opened, view
 from stratckpt.writing.output import LooseFiles
 from stratckpt.writing.safety import save_document
@@ -76,7 +78,8 @@ def merge_weights(
     *,
     force: bool,
 ) -> Written:
-    source, viewed = opened(run, reading)
+    reading = replace(reading, optimizer=False) if edits.starts_fresh else reading
+    source, viewed = arithmetic.opened(run, reading, edits, opened)
     file_format = weight_format_for(output, asked, source.format)
     viewed = view(viewed, reading, edits)
     viewed, assignment = arranged(

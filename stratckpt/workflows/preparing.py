@@ -11,7 +11,6 @@ from stratckpt.checkpoint.checks.resuming import lacking_ranks
 from stratckpt.checkpoint.counters import with_counters
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
-from stratckpt.checkpoint.view import View
 from stratckpt.errors import warn
 from stratckpt.findings import Fault
 from stratckpt.forms.huggingface import config_path
@@ -31,7 +30,7 @@ from stratckpt.risks import Risk
 from stratckpt.strategy.model import Strategy
 from stratckpt.views import training
 from stratckpt.views.viewed import Viewed
-from stratckpt.workflows import huggingface
+from stratckpt.workflows.arithmetic import steps as arithmetic
 from stratckpt.workflows.viewing import arranged, chosen, note_dtypes, view
 
 _MADE_BY_EDITS = (Fault.OTHER_SHAPES, Fault.MISSING_WEIGHTS, Fault.DROPPED_TENSORS)
@@ -68,7 +67,7 @@ class Prepared:
         return (
             run.tensors.keys() == source.tensors.keys()
             and all(
-                not isinstance(tensor, View) and tensor.content == source.tensors[name].content
+                tensor.stored == (tensor,) and tensor.content == source.tensors[name].content
                 for name, tensor in run.tensors.items()
             )
             and has_layouts_of(source, self.assignment.strategy)
@@ -109,9 +108,8 @@ def prepare(source: Checkpoint, viewed: Viewed, reading: Reading, writing: Writi
 def _as_model_folder(
     source: Checkpoint, viewed: Viewed, target: Target, reading: Reading, writing: Writing
 ) -> Prepared:
-    viewed = huggingface.exported(
-        chosen(viewed, writing.edits), reading, writing.edits, writing.model
-    )
+    edits = writing.edits
+    viewed = arithmetic.exported(chosen(viewed, edits), target.form, reading, edits, writing.model)
     placed = Placed(Strategy(source.path, {}), viewed.origin.parallelism, is_certain=False)
     assignment = Targeting(viewed.checkpoint, reading).unsharded()
     return Prepared(source, viewed, assignment, target, placed, None)

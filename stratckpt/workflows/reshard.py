@@ -1,6 +1,7 @@
 """`reshard`: open a run, view its tensors, place them for the target, plan the files, write."""
 
 from dataclasses import replace
+from functools import partial
 
 from stratckpt.errors import StratckptError
 from stratckpt.forms.form import Request
@@ -10,6 +11,7 @@ from stratckpt.options import JOB_FILE, Reading
 from stratckpt.origin.evidence import RECORD_TOPIC
 from stratckpt.results.written import Resharded
 from stratckpt.storage.location import Location, locate
+from stratckpt.workflows.arithmetic import steps as arithmetic
 from stratckpt.workflows.folders import WHOLE, write_folder
 from stratckpt.workflows.preparing import Prepared, prepare
 from stratckpt.workflows.viewing import opened
@@ -29,9 +31,11 @@ def reshard(
     if output and writing.model and output.resolve() == writing.model.resolve():
         raise StratckptError("the output is the --model folder", where=output, hint="pick another")
     path = run.absolute() if execution.scheduler else run  # A cluster's workers start elsewhere.
-    if writing.form and form_named(writing.form).is_model_folder:
+    form = form_named(writing.form) if writing.form else None
+    if writing.edits.starts_fresh or (form and form.is_model_folder):
         reading = replace(reading, optimizer=False)
-    source, viewed = opened(path, reading, in_part=writing.ranks is not None)
+    open_one = partial(opened, in_part=writing.ranks is not None)
+    source, viewed = arithmetic.opened(path, reading, writing.edits, open_one, form, writing.model)
     prepared = prepare(source, viewed, reading, writing)
     return write_prepared(prepared, output, reading, writing, execution)
 
