@@ -79,7 +79,18 @@ def checked(name: str, value: object, annotation: object) -> Any:
         raise StratckptError(message) from None
 
 
+def conforms(value: object, annotation: object) -> bool:
+    """Whether `checked` would take the value."""
+    try:
+        _converted(value, annotation)
+    except _MismatchError:
+        return False
+    return True
+
+
 def _converted(value: Any, annotation: Any) -> Any:
+    if type(value) is annotation:
+        return value
     kind, inner = get_origin(annotation) or annotation, get_args(annotation)
     if kind in _UNIONS:
         for member in inner:

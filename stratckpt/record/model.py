@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from stratckpt.arguments import conforms
 from stratckpt.checkpoint.checks.checksums import crc_of_range
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core.limits import MAX_DOCUMENT_BYTES
 from stratckpt.findings import FormatError
 from stratckpt.record.identity import Identity
 from stratckpt.record.samples import read_sample
-from stratckpt.storage.documents import check_schema, file_within
+from stratckpt.storage.documents import file_within
 from stratckpt.storage.listing import each, files_in
 from stratckpt.storage.location import Location
 from stratckpt.storage.store import AccessDeniedError, Extent
@@ -26,6 +27,17 @@ RECORD_FOLDER = ".stratckpt-record"
 WHOLE_RECORD = "record.json"
 _VERSION = 2
 _DEEPEST_FOLDER = 2  # checkpoint/iteration_N
+_SECTIONS = {  # As in schemas/record.schema.json, whose checker is slow to load and to run.
+    "about": Mapping[str, object],
+    "identity": Mapping[str, Mapping[str, str]],
+    "documents": Sequence[str],
+    "files": Mapping[str, Mapping[str, int]],
+    "editable": Mapping[str, int] | None,
+}
+
+
+class DamagedNotesError(FormatError):
+    """A file that stratckpt keeps in an output, for its own use, cannot be understood."""
 
 
 class FileSums(NamedTuple):
@@ -36,7 +48,7 @@ class FileSums(NamedTuple):
 
     @classmethod
     def read(cls, file: WeightFile) -> "FileSums":
-        """For a file whose sums were not kept as it was written."""
+        """Read a whole file for its sums, where they were not kept as it was written."""
         with Workers().near(file.path).reader() as reader:
             crc32 = crc_of_range(reader, file, Extent(0, file.index.size))
         return cls(file.index.size, crc32, read_sample(file))
@@ -51,15 +63,18 @@ class Record:
     """The plan's small files."""
     files: Mapping[str, FileSums] = field(default_factory=dict)
     """The weight files that are finished."""
+    editable: Mapping[str, int] = field(default_factory=dict)
+    """The CRC-32 of each document that a user may edit, as it was written."""
 
     @classmethod
     def joined(cls, parts: Sequence["Record"]) -> "Record":
-        """Of parts that do not conflict."""
+        """One record from parts that do not conflict. Of two entries, the later is kept."""
         source = {key: value for part in parts for key, value in part.identity.source.items()}
         plan = {key: value for part in parts for key, value in part.identity.plan.items()}
         files = {name: sums for part in parts for name, sums in part.files.items()}
         documents = {name for part in parts for name in part.documents}
-        return cls(Identity(source, plan), parts[0].about, sorted(documents), files)
+        editable = {name: crc for part in parts for name, crc in part.editable.items()}
+        return cls(Identity(source, plan), parts[0].about, sorted(documents), files, editable)
 
     def encoded(self) -> bytes:
         document = {
@@ -68,8 +83,9 @@ class Record:
             "identity": self.identity._asdict(),
             "documents": sorted(self.documents),
             "files": {name: sums._asdict() for name, sums in self.files.items()},
+            "editable": self.editable,
         }
-        return encode_notes(document)
+        return encode_notes(document, indent=1)
 
 
 def read_parts(folder: Location) -> dict[Location, Record]:
@@ -93,6 +109,7 @@ def _is_visible(root: Location) -> bool:
 
 
 def conflict_among(parts: Iterable[Record]) -> str | None:
+    """Describe how any two parts differ. None if they are of one source and plan."""
     seen = Identity({}, {})
     for part in parts:
         if conflict := seen.conflict(part.identity):
@@ -103,9 +120,9 @@ def conflict_among(parts: Iterable[Record]) -> str | None:
     return None
 
 
-def encode_notes(document: object) -> bytes:
-    """The standard library's JSON, whose escapes carry file names that are not UTF-8."""
-    return json.dumps(document, sort_keys=True, indent=1).encode()
+def encode_notes(document: object, *, indent: int | None = None) -> bytes:
+    """Encode with the standard library, whose escapes carry file names that are not UTF-8."""
+    return json.dumps(document, sort_keys=True, indent=indent).encode()
 
 
 def read_notes(path: Location) -> Any:
@@ -118,14 +135,25 @@ def read_notes(path: Location) -> Any:
 
 def _read_part(path: Location) -> Record:
     document = read_notes(path)
-    if not isinstance(document, dict) or document.get("version") != _VERSION:
-        raise FormatError(
+    if not _is_record(document):
+        raise DamagedNotesError(
             "this record of the output is damaged, or from a later release of stratckpt",
             where=path,
             hint=f"copy it again; or delete {RECORD_FOLDER} to go on without its checks",
         )
-    check_schema(document, "record", path)
     for name in (*document["documents"], *document["files"]):
         file_within(path.parent, name, path)
     files = {name: FileSums(**sums) for name, sums in document["files"].items()}
-    return Record(Identity(**document["identity"]), document["about"], document["documents"], files)
+    identity, editable = Identity(**document["identity"]), document.get("editable") or {}
+    return Record(identity, document["about"], document["documents"], files, editable)
+
+
+def _is_record(document: Any) -> bool:
+    return (
+        isinstance(document, dict)
+        and document.get("version") == _VERSION
+        and all(conforms(document.get(key), kind) for key, kind in _SECTIONS.items())
+        and isinstance(document["about"].get("known", {}), dict)
+        and document["identity"].keys() == {*Identity._fields}
+        and all(sums.keys() == {*FileSums._fields} for sums in document["files"].values())
+    )

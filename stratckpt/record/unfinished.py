@@ -1,8 +1,18 @@
 """The mark on an output that is still being written: a manifest of the files that it must have."""
 
-from stratckpt.findings import Fault, FormatError, Problem
-from stratckpt.record.model import RECORD_FOLDER, Record, possible_roots, read_notes, read_parts
-from stratckpt.storage.documents import check_schema, file_within
+from collections.abc import Sequence
+
+from stratckpt.arguments import conforms
+from stratckpt.findings import Fault, Problem
+from stratckpt.record.model import (
+    RECORD_FOLDER,
+    DamagedNotesError,
+    Record,
+    possible_roots,
+    read_notes,
+    read_parts,
+)
+from stratckpt.storage.documents import file_within
 from stratckpt.storage.listing import existing
 from stratckpt.storage.location import Location
 from stratckpt.text import counted, some
@@ -12,12 +22,13 @@ MANIFEST = "unfinished.json"
 
 
 def read_manifest(state: Location) -> list[str]:
+    """The files that an unfinished output must have. Empty if it is not marked as one."""
     path = state / MANIFEST
     if not path.is_file():
         return []
-    if (names := read_notes(path)) is None and path.exists():
-        raise FormatError("the file is damaged", where=path, hint="write the output again")
-    check_schema(names or [], "unfinished", path)
+    if not conforms(names := read_notes(path), Sequence[str]) and path.exists():
+        hint = "write the output again, with --force"
+        raise DamagedNotesError("the file is damaged", where=path, hint=hint)
     for name in names or ():
         file_within(state, name, path)
     return list(names or ())
@@ -36,7 +47,7 @@ def unwritten_files(root: Location) -> list[str]:
 
 
 def unfinished_problem(folder: Location) -> Problem | None:
-    """For an output that is being written, or a folder in one."""
+    """The problem of an output that is being written, or of a folder in one."""
     real = folder.resolve()
     for root in possible_roots(real):
         if absent := [name for name in unwritten_files(root) if real in (root / name).parents]:

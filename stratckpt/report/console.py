@@ -1,5 +1,8 @@
 """The one way that output reaches a stream."""
 
+import codecs
+import io
+import json
 import os
 import re
 import shutil
@@ -26,6 +29,17 @@ Part = str | tuple[str, str]
 # A list such as [[2, 1], [4, 1]] stays on one line.
 _SPACE_IN_LIST = re.compile(r"(?<=,) (?=[-\w]{1,20}(?:, [-\w]{1,20}){0,32}\])|(?<=\],) (?=\[)")
 _GLUE = "\N{NO-BREAK SPACE}"
+_PLAIN = "stratckpt.plain"
+_PLAIN_SIGNS = {
+    "×": "x",
+    "…": "...",
+    "→": "->",
+    "←": "<-",
+    "·": ".",
+    "─": "-",
+    "│": "|",
+    _GLUE: " ",
+}
 
 
 class Screen:
@@ -33,11 +47,12 @@ class Screen:
 
     def __init__(self, *, stderr: bool) -> None:
         self.file = sys.stderr if stderr else sys.stdout
+        accept_any_text(self.file)
         self.width = shutil.get_terminal_size().columns
 
     @cached_property
     def rich(self) -> "Console":
-        """It takes strings as they are: no markup, emoji codes or highlighting."""
+        """A console that takes strings as they are: no markup, emoji codes or highlighting."""
         from rich.console import Console
 
         class PassingBrokenPipes(Console):
@@ -50,13 +65,20 @@ class Screen:
         self.rich.print(renderable)
 
     def write(self, lines: Iterable[Iterable[Part]]) -> None:
-        """Lines are never wrapped, so that paths stay whole for grep and copying."""
+        """Print lines. None is wrapped, so that paths stay whole for grep and copying."""
         may_be_styled = self.file.isatty() or "FORCE_COLOR" in os.environ
         for parts in lines:
             if may_be_styled:
                 self.rich.print(styled(*parts), soft_wrap=True)
             else:
                 self.file.write("".join(text for text, _ in _pairs(parts)) + "\n")
+
+
+def accept_any_text(stream: object) -> None:
+    """Make a stream that is not UTF-8 write what it can in place of each character it lacks."""
+    if isinstance(stream, io.TextIOWrapper) and stream.errors != _PLAIN and not _is_utf8(stream):
+        codecs.register_error(_PLAIN, _plain_signs)
+        stream.reconfigure(errors=_PLAIN)
 
 
 def console(*, stderr: bool = False) -> Screen:
@@ -93,7 +115,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: s
 
 
 def say_paragraph(text: str, lead: str = "", style: str = "", *, stderr: bool = False) -> None:
-    """`lead` stands before the first line, and the others hang under it."""
+    """Print wrapped text. `lead` stands before the first line, and the others hang under it."""
     width = max(console(stderr=stderr).width - len(lead), 20)
     glued = _SPACE_IN_LIST.sub(_GLUE, printable(text))
     lines = wrap(glued, width, break_long_words=False, break_on_hyphens=False)
@@ -107,11 +129,14 @@ def print_json(document: Mapping[str, object]) -> None:
 
     options = orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE
     versioned = _plain({"version": REPORT_VERSION, **document})
-    sys.stdout.write(orjson.dumps(versioned, option=options).decode())
+    text = orjson.dumps(versioned, option=options).decode()
+    if not _is_utf8(sys.stdout):
+        text = re.sub(r"[^\x00-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text)
+    sys.stdout.write(text)
 
 
 def fields_of(result: object, *properties: str) -> dict[str, object]:
-    """A result's JSON keys are its attributes' names."""
+    """A result as a JSON object, whose keys are its attributes' names."""
     return {name: getattr(result, name) for name in properties} | vars(result)
 
 
@@ -126,6 +151,17 @@ def print_error(error: StratckptError) -> None:
         say_paragraph(error.hint, "  hint: ", "cyan", stderr=True)
 
 
+def _is_utf8(stream: object) -> bool:
+    return codecs.lookup(getattr(stream, "encoding", None) or "utf-8").name == "utf-8"
+
+
+def _plain_signs(error: UnicodeError) -> tuple[str, int]:
+    """Our own signs in ASCII, and other characters as escapes."""
+    assert isinstance(error, UnicodeEncodeError)
+    lacking = error.object[error.start : error.end]
+    return "".join(_PLAIN_SIGNS.get(sign) or ascii(sign)[1:-1] for sign in lacking), error.end
+
+
 def _pairs(parts: Iterable[Part]) -> Iterator[tuple[str, str]]:
     """Each part's text and style. Control characters in names from files are spelled out."""
     for part in parts:
@@ -138,7 +174,7 @@ def _cell(value: object) -> str:
 
 
 def _plain(value: object) -> object:
-    """In types that orjson accepts. It refuses invalid UTF-8, and integers over 64 bits."""
+    """A value in types that orjson accepts. It refuses invalid UTF-8, and integers over 64 bits."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, str | Path):

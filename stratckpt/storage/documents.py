@@ -53,7 +53,7 @@ def file_within(folder: Location, name: str, index: Location) -> Location:
 
 
 def parse_json(data: bytes, where: object) -> Any:
-    """The standard library's parser, since it can see duplicate keys and takes a BOM."""
+    """Parse JSON with the standard library, which can see duplicate keys and takes a BOM."""
     try:
         document = json.loads(data, object_pairs_hook=_unique_keys)
         # An escaped half of a surrogate pair parses, but is not text.
@@ -100,7 +100,7 @@ def schema_faults(document: object, schema: str) -> Iterator[tuple[str, str]]:
 
 
 def schema_path(schema: str) -> Path:
-    """A wheel has the schemas inside the package, and a checkout has them beside it."""
+    """Where a schema is: inside the package in a wheel, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     root = package if (package / "schemas").is_dir() else package.parent
     return root / "schemas" / f"{schema}.schema.json"

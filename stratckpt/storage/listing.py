@@ -1,5 +1,6 @@
 """Looking through folders, and through many files at once."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import copy_context
 from itertools import compress
@@ -7,6 +8,7 @@ from typing import TypeVar
 
 from stratckpt.core.names import natural_order
 from stratckpt.storage.location import Location
+from stratckpt.storage.store import Status
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -15,18 +17,18 @@ REQUESTS_AT_ONCE = 16
 
 
 def files_in(folder: Location, suffixes: Iterable[str] | None = None) -> list[Location]:
-    """In natural order, without hidden files such as macOS's `._` twins."""
+    """A folder's files in natural order, without hidden ones such as macOS's `._` twins."""
     found = (path for path in folder.files() if suffixes is None or path.suffix in suffixes)
     return _in_order(found)
 
 
 def folders_in(folder: Location) -> list[Location]:
-    """In natural order, without hidden ones."""
+    """A folder's subfolders in natural order, without hidden ones."""
     return _in_order(folder.folders())
 
 
 def files_under(folder: Location, above: frozenset[Location] = frozenset()) -> Iterator[Location]:
-    """At any depth. Links are followed, since rank folders are often links, but not in a circle."""
+    """The files at any depth. Links are followed, since rank folders are often links."""
     if (real := folder.resolve()) not in above:
         yield from files_in(folder)
         for child in folders_in(folder):
@@ -34,13 +36,25 @@ def files_under(folder: Location, above: frozenset[Location] = frozenset()) -> I
 
 
 def existing(paths: Iterable[Location]) -> list[Location]:
-    """Those that are there, in their order."""
+    """Those of `paths` that are there, in their order."""
     paths = list(paths)
     return list(compress(paths, each(Location.exists, paths, paths[0]))) if paths else []
 
 
+def statuses(paths: Sequence[Location]) -> list[Status | None]:
+    """What one store says of these files now, whatever it has listed or been told before."""
+    if not paths:
+        return []
+    store = paths[0].store
+    store.refresh()
+    if store.is_remote:  # A listing answers for a thousand files.
+        folders = Counter(path.parent for path in paths)
+        each(Location.files, [folder for folder in folders if folders[folder] > 1], paths[0])
+    return each(lambda path: store.status(path.path), paths, paths[0])
+
+
 def remove_tree(folder: Location) -> None:
-    """For folders that stratckpt made, which hold no links."""
+    """Remove a folder that stratckpt made, with all that is in it. It holds no links."""
     for child in folder.folders():
         remove_tree(child)
     each(Location.remove, folder.files(), folder)

@@ -2,19 +2,31 @@
 
 import errno
 import os
-import shutil
 import stat
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 
 from stratckpt.errors import concerning
-from stratckpt.storage.local_drafts import LocalDraft, advise, draft_suffix, stamp, temporary_name
+from stratckpt.storage.local_drafts import (
+    UNSUPPORTED,
+    LocalDraft,
+    advise,
+    draft_suffix,
+    stamp,
+    sync,
+    temporary_name,
+)
 from stratckpt.storage.store import Draft, Source, Status, Store, Ticket, changed, cut_short
 
+Result = TypeVar("Result")
+
+_FOLDER_ATTEMPTS = 3
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
-_CANNOT_SYNC_FOLDERS = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF)
+_FILES_AT_ONCE = 32  # Few enough to fit beside the descriptors of readers and drafts.
 
 
 class _LocalSource(Source):
@@ -23,8 +35,7 @@ class _LocalSource(Source):
         self._fd = os.open(name, os.O_RDONLY)
         self.status = _status(os.fstat(self._fd))
         if expected is None:  # Only a header is wanted, and read-ahead would fetch tensors too.
-            with suppress(OSError):
-                advise(self._fd, "POSIX_FADV_RANDOM")
+            advise(self._fd, "POSIX_FADV_RANDOM")
         elif self.status != expected:
             self.close()
             raise changed(name)
@@ -56,7 +67,7 @@ class LocalStore(Store):
 
     def status(self, path: PurePosixPath) -> Status | None:
         try:
-            return _status(Path(path).stat())
+            return _status(os.stat(path))  # noqa: PTH116
         except OSError as error:
             if error.errno in _ABSENT:
                 return None
@@ -85,19 +96,30 @@ class LocalStore(Store):
     def put(
         self, path: PurePosixPath, data: bytes, *, via: PurePosixPath | None, sync: bool
     ) -> None:
-        self.make_folder(path.parent)
-        temporary = Path(via or path.parent, temporary_name(path))
+        _put_together([(path, data)], via or path.parent, is_synced=sync)
+
+    def put_all(self, files: Mapping[PurePosixPath, bytes], via: PurePosixPath) -> None:
+        items = list(files.items())
+        for at in range(0, len(items), _FILES_AT_ONCE):
+            _put_together(items[at : at + _FILES_AT_ONCE], via, is_synced=True)
+
+    def put_if(
+        self, path: PurePosixPath, data: bytes, allows: Callable[[bytes | None], bool]
+    ) -> bool:
+        """Only the making of a file is exclusive: POSIX cannot replace one on a condition."""
         try:
-            with concerning(path):
-                with temporary.open("xb") as file:
-                    file.write(data)
-                    file.flush()
-                    if sync:
-                        os.fsync(file.fileno())
-                temporary.replace(path)
-        except BaseException:
-            temporary.unlink(missing_ok=True)
-            raise
+            present = Path(path).read_bytes()
+        except FileNotFoundError:
+            present = None
+        if not allows(present):
+            return False
+        if present is not None:
+            self.put(path, data, via=None, sync=False)
+            return True
+        with suppress(FileExistsError), Path(path).open("xb") as file:
+            file.write(data)
+            return True
+        return False
 
     def create(
         self, paths: Sequence[PurePosixPath], size: int, via: PurePosixPath, *, link: bool
@@ -106,18 +128,19 @@ class LocalStore(Store):
         return LocalDraft(paths, size, Path(via), link=link)
 
     def commit(self, ticket: Ticket, path: PurePosixPath, via: PurePosixPath) -> None:
-        self.make_folder(path.parent)
         with concerning(path):
-            _draft_path(ticket, via).replace(path)
+            _rename(_draft_path(ticket, via), path)
 
     def is_waiting(self, ticket: Ticket, path: PurePosixPath, via: PurePosixPath) -> bool:
-        return self.is_committed(ticket, PurePosixPath(_draft_path(ticket, via)))
+        """A draft is known by its unique name. Its time may still settle, on a mount."""
+        found = self.status(_draft_path(ticket, via))
+        return found is not None and str(found.size) == ticket.get("stamp", "").partition(" ")[0]
 
     def is_committed(self, ticket: Ticket, path: PurePosixPath) -> bool:
         return Path(path).is_file() and stamp(Path(path)) == ticket.get("stamp")
 
     def discard(self, ticket: Ticket, path: PurePosixPath, via: PurePosixPath) -> None:
-        _draft_path(ticket, via).unlink(missing_ok=True)
+        Path(_draft_path(ticket, via)).unlink(missing_ok=True)
 
     def discard_drafts(self, via: PurePosixPath, keeping: Sequence[Ticket]) -> None:
         for name in self.entries(via).keys() - {ticket.get("draft") for ticket in keeping}:
@@ -142,16 +165,19 @@ class LocalStore(Store):
     def sync_folder(self, path: PurePosixPath) -> None:
         fd = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(fd)
-        except OSError as error:
-            if error.errno not in _CANNOT_SYNC_FOLDERS:  # As on some CIFS and FUSE mounts.
-                raise
+            sync(fd)
         finally:
             os.close(fd)
 
-    def free_bytes(self, path: PurePosixPath) -> int:
+    def free_bytes(self, path: PurePosixPath) -> int | None:
         nearest = next(p for p in (Path(path), *Path(path).absolute().parents) if p.exists())
-        return shutil.disk_usage(nearest).free
+        try:
+            usage = os.statvfs(nearest)
+        except OSError as error:
+            if error.errno in UNSUPPORTED:
+                return None
+            raise
+        return usage.f_bavail * usage.f_frsize if usage.f_blocks else None  # FUSE's default is 0.
 
     def refresh(self) -> None:
         """Nothing is remembered."""
@@ -161,7 +187,57 @@ LOCAL = LocalStore()
 
 
 def _status(found: os.stat_result) -> Status:
-    return Status(found.st_size, str(found.st_mtime_ns), stat.S_ISDIR(found.st_mode))
+    """`rsync --inplace -t` puts the time of writing back, but nothing can put back ctime."""
+    version = f"{found.st_mtime_ns} {found.st_ctime_ns}"
+    return Status(found.st_size, version, stat.S_ISDIR(found.st_mode))
+
+
+def _put_together(
+    files: Sequence[tuple[PurePosixPath, bytes]], via: PurePosixPath, *, is_synced: bool
+) -> None:
+    """All are on their way to the disk before any is waited for, so they share its commit."""
+    temporaries: dict[PurePosixPath, str] = {}
+    try:
+        with ExitStack() as closing:
+            opened = {}
+            for path, data in files:
+                temporaries[path] = f"{via}/{temporary_name(path)}"
+                with concerning(path):
+                    file = closing.enter_context(_create(temporaries[path]))
+                    opened[path], rest = file.fileno(), memoryview(data)
+                    while rest:
+                        rest = rest[file.write(rest) :]
+                if is_synced:
+                    advise(file.fileno(), "POSIX_FADV_DONTNEED")
+            for path, fd in opened.items() if is_synced else ():
+                with concerning(path):
+                    sync(fd)
+        for path, _ in files:
+            with concerning(path):
+                _rename(temporaries[path], path)
+            del temporaries[path]
+    finally:
+        for temporary in temporaries.values():
+            with suppress(OSError):
+                Path(temporary).unlink()
+
+
+def _create(name: str) -> FileIO:
+    return _in_folder(name, lambda: FileIO(name, "x"))
+
+
+def _rename(old: str | PurePosixPath, new: PurePosixPath) -> None:
+    _in_folder(new, lambda: os.replace(old, new))  # noqa: PTH105
+
+
+def _in_folder(path: str | PurePosixPath, make: Callable[[], Result]) -> Result:
+    """Make a file, and its folder if need be. Another command may just then remove an empty one."""
+    for _ in range(_FOLDER_ATTEMPTS):
+        with suppress(FileNotFoundError):
+            return make()
+        with suppress(FileNotFoundError):
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+    return make()
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -171,5 +247,5 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def _draft_path(ticket: Ticket, via: PurePosixPath) -> Path:
-    return Path(via, PurePosixPath(ticket.get("draft", "?")).name)
+def _draft_path(ticket: Ticket, via: PurePosixPath) -> PurePosixPath:
+    return via / ticket.get("draft", "?").rpartition("/")[2]

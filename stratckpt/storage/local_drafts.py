@@ -1,5 +1,6 @@
 """Writing large local files under temporary names, at the speed of the disk."""
 
+import errno
 import fcntl
 import os
 import resource
@@ -12,6 +13,9 @@ from pathlib import Path, PurePosixPath
 from stratckpt.errors import concerning
 from stratckpt.storage.store import Draft, Ticket
 
+UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, 524)
+"""How a mount says that it lacks a call. 524 is the kernel's own ENOTSUPP, which leaks out."""
+_COPIED_BYTES = 2 << 20
 _FICLONE = 0x40049409  # Linux's ioctl that makes one file share another's blocks.
 _WRITE_BACK_BYTES = 256 << 10
 _EVICTION_LAG = 8 << 20
@@ -26,7 +30,17 @@ def descriptor_budget() -> int:
 def advise(fd: int, advice: str, offset: int = 0, length: int = 0) -> None:
     """A hint to the page cache, on the systems that take one."""
     if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(fd, offset, length, getattr(os, advice))
+        with suppress(OSError):
+            os.posix_fadvise(fd, offset, length, getattr(os, advice))
+
+
+def sync(fd: int) -> None:
+    """Wait until a file or a folder is on the disk. Some CIFS and FUSE mounts cannot."""
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in (*UNSUPPORTED, errno.EBADF):
+            raise
 
 
 def temporary_name(path: PurePosixPath) -> str:
@@ -34,12 +48,12 @@ def temporary_name(path: PurePosixPath) -> str:
 
 
 def draft_suffix(path: PurePosixPath) -> str:
-    """Short, whatever the name's length, yet enough to find a dead command's drafts of it."""
+    """The end of a draft's name: short, yet enough to find a dead command's drafts of a file."""
     return f".{zlib.crc32(os.fsencode(path.name)):08x}.part"
 
 
 def stamp(path: Path) -> str:
-    """What a rename keeps and a write changes."""
+    """A file's size and time of writing, which a rename keeps and a write changes."""
     status = path.stat()
     return f"{status.st_size} {status.st_mtime_ns}"
 
@@ -55,9 +69,11 @@ class _File:
         self.label = label
         """Errors name the file that the user asked for."""
         self._fd = -1
+        self._size = self._written = 0
         self._next_eviction = 2 * _EVICTION_LAG
 
     def create(self, size: int) -> None:
+        self._size = size
         with concerning(self.label):
             self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
             os.ftruncate(self._fd, size)
@@ -84,10 +100,13 @@ class _File:
             done = 0
             while done < len(data):
                 done += os.pwrite(fd, data[done:], offset + done)
+            self._written += len(data)  # It is only for a hint, so a lost update does no harm.
             # On dirty pages DONTNEED starts the disk at once, and on clean ones it frees them.
             # So writing overlaps copying, and the output never pushes the source out of the cache.
-            if done >= _WRITE_BACK_BYTES:
-                advise(fd, "POSIX_FADV_DONTNEED", offset, done)
+            if len(data) >= _WRITE_BACK_BYTES:
+                advise(fd, "POSIX_FADV_DONTNEED", offset, len(data))
+            elif self._written == self._size:  # A batch's small files then share one commit.
+                advise(fd, "POSIX_FADV_DONTNEED")
             if offset >= self._next_eviction:
                 self._next_eviction = offset + _EVICTION_LAG
                 advise(fd, "POSIX_FADV_DONTNEED", 0, offset - _EVICTION_LAG)
@@ -96,9 +115,20 @@ class _File:
         with original.opened() as source, self.opened() as target:
             fcntl.ioctl(target, _FICLONE, source)
 
+    def copy(self, original: "_File") -> None:
+        """Clone it, or else copy its bytes: ZFS clones only those that have reached its disks."""
+        with suppress(OSError):
+            return self.clone(original)
+        for offset in range(0, self._size, _COPIED_BYTES):
+            with original.opened() as source:
+                self.write(os.pread(source, _COPIED_BYTES, offset), offset)
+        if self._written != self._size:
+            raise OSError(errno.EIO, os.strerror(errno.EIO), str(self.label))
+        return None
+
     def sync(self) -> None:
         with self.opened() as fd:
-            os.fsync(fd)
+            sync(fd)
 
     def close(self) -> None:
         self._kept_open.discard(self)
@@ -136,10 +166,12 @@ class LocalDraft(Draft):
             file.write(data, offset)
 
     def finish(self) -> list[Ticket]:
-        for file in self._clones:
-            file.clone(self._files[0])
-        for file in (*self._written, *self._clones):
+        for file in self._written:
             file.sync()
+        for file in self._clones:
+            file.copy(self._files[0])
+            file.sync()
+        for file in self._files:
             file.close()
         return [{"draft": file.path.name, "stamp": stamp(file.path)} for file in self._files]
 
@@ -151,7 +183,7 @@ class LocalDraft(Draft):
 
 
 def _can_clone(original: _File, copy: _File) -> bool:
-    """Tried while both files are still empty, so it costs nothing."""
+    """Whether the file system clones. It is tried while both are empty, so it costs nothing."""
     try:
         copy.clone(original)
     except OSError:

@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Location:
 
     @property
     def public(self) -> Path | str:
-        """As results give it: a `Path`, or a URL as text."""
+        """Its name as results give it: a `Path`, or a URL as text."""
         return str(self) if self.store.is_remote else Path(self.path)
 
     @property
@@ -48,7 +48,7 @@ class Location:
 
     @property
     def suffix(self) -> str:
-        """In lower case."""
+        """The extension, in lower case."""
         return self.path.suffix.lower()
 
     @property
@@ -81,11 +81,11 @@ class Location:
         return status is not None and status.is_folder
 
     def is_file(self) -> bool:
-        """False for a pipe or a device, which can be read only once."""
+        """Whether it is a regular file. A pipe or a device can be read only once."""
         return self.exists() and not self.is_dir() if self.store.is_remote else self._is_regular()
 
     def files(self) -> list["Location"]:
-        """Those in this folder, hidden ones too, in no order. Empty if it is not a folder."""
+        """The files in this folder, hidden ones too, in no order. Empty if it is no folder."""
         return [self / name for name, is_dir in self.store.entries(self.path).items() if not is_dir]
 
     def folders(self) -> list["Location"]:
@@ -101,8 +101,12 @@ class Location:
         return self.store.read(self.path, limit)
 
     def write(self, data: bytes, *, via: "Location | None" = None, sync: bool = True) -> None:
-        """Whole, or not at all. A temporary file goes in the folder `via`, or else beside this."""
+        """Write it whole, or not at all. A temporary file goes in `via`, or else beside it."""
         self.store.put(self.path, data, via=via.path if via else None, sync=sync)
+
+    def write_if(self, data: bytes, allows: Callable[[bytes | None], bool]) -> bool:
+        """Write a short file if its present bytes, or None for no file, are as `allows` wants."""
+        return self.store.put_if(self.path, data, allows)
 
     def remove(self) -> None:
         """Remove a file, or a folder if it is empty."""
@@ -120,7 +124,7 @@ STANDARD_STREAM = Location(PurePosixPath("-"))
 
 
 def locate(name: "str | os.PathLike[str] | Location") -> Location:
-    """From a path or a URL, as a user gives it."""
+    """The location of a path or a URL, as a user gives it."""
     if isinstance(name, Location):
         return name
     text = os.fspath(name)

@@ -1,7 +1,8 @@
 """What a disk and a bucket have in common. There is no rename, which object stores lack."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -20,6 +21,10 @@ class AccessDeniedError(StoreError):
     """The keys are good, but may not do this."""
 
 
+class ChangedError(StratckptError):
+    """A file is no longer the version that was expected."""
+
+
 class Extent(NamedTuple):
     offset: int
     length: int
@@ -32,8 +37,13 @@ class Extent(NamedTuple):
 class Status(NamedTuple):
     size: int
     version: str
-    """Changes whenever the file is written: a modification time, or an ETag."""
+    """Changes whenever the file is written: an ETag, or its times of writing and of any change."""
     is_folder: bool = False
+
+    @property
+    def written(self) -> str:
+        """The part of `version` that a copy may keep, and that a tool may put back."""
+        return self.version.partition(" ")[0]
 
 
 class Source(ABC):
@@ -56,13 +66,18 @@ class Source(ABC):
     def close(self) -> None: ...
 
     def read(self, offset: int, length: int) -> bytes:
-        """For headers and other short ranges, whose length the caller has checked."""
+        """Read a header or another short range, whose length the caller has checked."""
         buffer = bytearray(length)
         self.read_into(memoryview(buffer), offset)
         return bytes(buffer)
 
     def read_ranges(self, extents: Sequence[Extent]) -> list[bytes]:
         return [self.read(*extent) for extent in extents]
+
+    @contextmanager
+    def streaming(self, end: int) -> Iterator[Callable[[memoryview, int], None]]:
+        """A `read_into` for consecutive ranges up to `end`, which a bucket sends as one."""
+        yield self.read_into
 
     def read_runs(self, buffer: memoryview, offset: int, run: int, stride: int) -> None:
         """Fill `buffer` with runs of `run` bytes, whose starts lie `stride` bytes apart."""
@@ -76,7 +91,11 @@ class Draft(ABC):
 
     @abstractmethod
     def write(self, data: bytes | memoryview, offset: int) -> None:
-        """Each byte is written exactly once."""
+        """Put bytes in every one of the files. Each byte is written exactly once."""
+
+    def write_unchanged(self, data: memoryview, offset: int, source: Source, at: int) -> None:
+        """`write`, for bytes that `source` holds at `at`. A service may copy them by itself."""
+        self.write(data, offset)
 
     @abstractmethod
     def finish(self) -> list[Ticket]:
@@ -102,7 +121,7 @@ class Store(ABC):
 
     @abstractmethod
     def status(self, path: PurePosixPath) -> Status | None:
-        """None if nothing is there."""
+        """A file's size and version. None if nothing is there."""
 
     @abstractmethod
     def entries(self, folder: PurePosixPath) -> Mapping[str, bool]:
@@ -110,7 +129,7 @@ class Store(ABC):
 
     @abstractmethod
     def open(self, path: PurePosixPath, expected: Status | None) -> Source:
-        """Raises if the file is not, or does not stay, the version that is `expected`."""
+        """Open a file. Raises if it is not, or does not stay, the version that is `expected`."""
 
     @abstractmethod
     def read(self, path: PurePosixPath, limit: int) -> bytes | None:
@@ -121,6 +140,19 @@ class Store(ABC):
         self, path: PurePosixPath, data: bytes, *, via: PurePosixPath | None, sync: bool
     ) -> None:
         """Write a small file whole, or not at all. A temporary file goes in the folder `via`."""
+
+    @abstractmethod
+    def put_all(self, files: Mapping[PurePosixPath, bytes], via: PurePosixPath) -> None:
+        """Like `put` with `sync` for each, but waiting for the disk or the service only once."""
+
+    @abstractmethod
+    def put_if(
+        self, path: PurePosixPath, data: bytes, allows: Callable[[bytes | None], bool]
+    ) -> bool:
+        """Write a short file if what it holds now `allows` that. None stands for no file.
+
+        As far as the store can, it fails if another writer comes in between.
+        """
 
     @abstractmethod
     def create(
@@ -167,15 +199,24 @@ class Store(ABC):
 
     @abstractmethod
     def free_bytes(self, path: PurePosixPath) -> int | None:
-        """None where there is no limit to know of."""
+        """The room that is left. None where there is no limit to know of."""
 
     @abstractmethod
     def refresh(self) -> None:
         """Forget what was listed, since another command may have written since."""
 
 
-def changed(name: str) -> StratckptError:
-    return StratckptError(
+def not_stored(name: object, size: int, found: Status | None) -> StoreError:
+    state = f"has {found.size:,} bytes, not {size:,}" if found else "is not there"
+    return StoreError(
+        f"the file was written, but it {state}",
+        where=name,
+        hint="check that the storage keeps what it is given, and run the same command again",
+    )
+
+
+def changed(name: str) -> ChangedError:
+    return ChangedError(
         "the file changed while it was being read",
         where=name,
         hint="wait until training has finished saving, and run the command again",

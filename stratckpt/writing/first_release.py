@@ -3,6 +3,7 @@
 Its job.json has one fingerprint in place of an identity, and its receipts have no checksums.
 """
 
+from collections import namedtuple
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,16 +11,21 @@ from stratckpt.checkpoint.counters import read_counter
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.limits import MAX_DOCUMENT_BYTES
 from stratckpt.options import Reading
+from stratckpt.planning.documents import chunks_of
 from stratckpt.planning.plan import OutputFile, Plan
 from stratckpt.record.identity import digest
 from stratckpt.record.model import FileSums, read_notes
 from stratckpt.storage.listing import files_in
 from stratckpt.storage.location import Location
 from stratckpt.weights.files import WeightIndexer
+from stratckpt.writing.documents import holds
 from stratckpt.writing.journal import Journal, Receipt
 
 _COUNTERS = ("epoch_num", "step_num", "global_step", "loss_scale", "global_batch_size")
 _INDEXES = ("metadata.json", "common.json", "param_name_map.json")
+
+
+_Step = namedtuple("Step", "epoch step")  # type: ignore[name-match]  # As version 1 spelt it.
 
 
 class FirstRelease:
@@ -40,9 +46,9 @@ class FirstRelease:
         return bool(self._job)
 
     def is_same_command(self) -> bool:
-        """Version 1 may have spelt an index otherwise, so the one that it wrote is tried too."""
+        """Whether its fingerprint is this command's, with today's indexes or those it wrote."""
         planned = {
-            name: data
+            name: b"".join(chunk for _, chunk in chunks_of(data))
             for name, data in self._plan.opening.items()
             if name.endswith((*_INDEXES, ".ckpt"))
         }
@@ -55,7 +61,7 @@ class FirstRelease:
         if self._source.path.store.is_remote or self._job["fingerprint"] not in fingerprints:
             return False
         files = sorted(self._source.files, key=lambda file: file.path)
-        times = digest([(f.path.name, f.index.size, int(f.status.version)) for f in files])
+        times = digest([(f.path.name, f.index.size, int(f.status.written)) for f in files])
         receipts = map(read_notes, files_in(self._journal.receipts_folder))
         signed_here = (
             r for r in receipts if isinstance(r, dict) and r.get("view") == self._journal.view
@@ -63,12 +69,10 @@ class FirstRelease:
         return all(receipt.get("source") == times for receipt in signed_here)
 
     def receipts(self) -> dict[int, Receipt]:
-        """For the ranks whose files are in place, unchanged, and what today's plan would write."""
+        """Receipts for ranks whose files are in place, unchanged, and as today's plan has them."""
         opening = self._plan.opening.items()
         if self._job.get("replacing") != "nothing" or not all(
-            (self._root / name).is_file() and (self._root / name).read(len(data)) == data
-            for name, data in opening
-            if name.endswith(_INDEXES)
+            holds(self._root / name, data) for name, data in opening if name.endswith(_INDEXES)
         ):
             return {}
         found = {}
@@ -77,7 +81,7 @@ class FirstRelease:
             paths = [self._root / file.name for file in task.files]
             if not isinstance(old, dict) or not all(path.is_file() for path in paths):
                 continue
-            stamps = [[status.size, int(status.version)] for status in map(Location.status, paths)]
+            stamps = [[status.size, int(status.written)] for status in map(Location.status, paths)]
             if old.get("files") == stamps and (sums := _sums(task.files, paths)):
                 tickets = [{"stamp": f"{size} {time}"} for size, time in stamps]
                 found[task.rank] = Receipt("", False, tickets, sums, "", "")
@@ -92,13 +96,14 @@ class FirstRelease:
         counters = [read_counter(source, name) for name in _COUNTERS]
         first = reading.replicas == "first"
         options = reading.optimizer, reading.whole, sorted(reading.fused), first
-        identity = source.step, source.restart, counters, source.has_checksums, sorted(layouts)
+        step = source.step and _Step(source.step.epoch, source.step.step)
+        identity = step, source.restart, counters, source.has_checksums, sorted(layouts)
         digests = {name: digest(repr(data).encode()) for name, data in opening.items()}
-        return digest([identity, options, self._plan.weight_names, digests])
+        return digest(repr([identity, options, self._plan.weight_names, digests]).encode())
 
 
 def _sums(planned: Sequence[OutputFile], paths: Sequence[Location]) -> list[FileSums] | None:
-    """None if a file holds other tensors than are planned today."""
+    """The files' sums. None if one holds other tensors than are planned today."""
     files = WeightIndexer().all(paths)
     for wanted, file in zip(planned, files, strict=True):
         if file.index.tensors != wanted.contents.blueprint(wanted.local_rank).index.tensors:

@@ -3,29 +3,37 @@
 .stratckpt/unfinished.json   the files that the output must have before it can be read
            job.json          which write is under way, and what it replaces
            claims/RANKS      each command's identity
-           receipts/RANK     the drafts of a rank that is finished
+           receipts/N-RANK   the drafts of a batch that is finished; N grows with each command
            work/RANK/        drafts
+           failed            the last command met a fault that it would meet again
 """
 
 import os
+import re
 import socket
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from stratckpt.arguments import conforms
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.record.identity import digest
 from stratckpt.record.model import FileSums, Record, encode_notes, read_notes, read_parts
 from stratckpt.record.unfinished import MANIFEST, STATE_FOLDER
 from stratckpt.storage.documents import file_within
-from stratckpt.storage.listing import each, files_in, remove_tree
+from stratckpt.storage.listing import each, remove_tree
 from stratckpt.storage.location import Location
+from stratckpt.storage.locks import is_lock_file
 from stratckpt.storage.store import Ticket
 
 Replacing = Literal["nothing", "a part", "a whole"]
 
+_RECEIPTS_NAME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9})")  # Version 2 had no N.
+_RECEIPT_FIELDS = str, bool, Sequence[Ticket], Sequence[Sequence[int]], str, str
+_DOCUMENTS = "documents"
 
-class Undertaking(NamedTuple):
+
+class PendingWrite(NamedTuple):
     """The write that is under way in a folder, which several commands may share."""
 
     token: str
@@ -36,6 +44,8 @@ class Undertaking(NamedTuple):
 
 
 class Receipt(NamedTuple):
+    """A rank whose drafts are finished."""
+
     work: str
     """The name of the folder in work/ that has its drafts."""
     is_staged: bool
@@ -53,24 +63,29 @@ class Journal:
         self.folder = root / STATE_FOLDER
         self.job_path = self.folder / "job.json"
         self.receipts_folder = self.folder / "receipts"
+        self.failure_mark = self.folder / "failed"
         self._claims = self.folder / "claims"
         self._work = self.folder / "work"
-        self._files = source.files
+        self._files = source.all_files
+        self._latest_command = 0
 
-    def undertaking(self) -> Undertaking | None:
-        found = read_notes(self.job_path)
-        if not isinstance(found, dict) or found.keys() != set(Undertaking._fields):
+    def pending(self) -> PendingWrite | None:
+        """The write that is under way. None too if its note is damaged."""
+        found, kinds = read_notes(self.job_path), PendingWrite.__annotations__
+        if not isinstance(found, dict) or found.keys() != kinds.keys():
+            return None
+        if not all(conforms(found[key], kind) for key, kind in kinds.items()):
             return None
         for name in found["earlier"]:
             file_within(self.folder, name, self.job_path)
-        return Undertaking(**found)
+        return PendingWrite(**found)
 
-    def begin(self, replacing: Replacing, earlier: Collection[str]) -> Undertaking:
-        return self.update(Undertaking(os.urandom(8).hex(), replacing, sorted(earlier)))
+    def begin(self, replacing: Replacing, earlier: Collection[str]) -> PendingWrite:
+        return self.update(PendingWrite(os.urandom(8).hex(), replacing, sorted(earlier)))
 
-    def update(self, undertaking: Undertaking) -> Undertaking:
-        self.job_path.write(encode_notes(undertaking._asdict()))
-        return undertaking
+    def update(self, pending: PendingWrite) -> PendingWrite:
+        self.job_path.write(encode_notes(pending._asdict()))
+        return pending
 
     def forget(self) -> None:
         """Drop an earlier write's claims and drafts. Its manifest still marks the folder."""
@@ -89,24 +104,27 @@ class Journal:
         (self.folder / MANIFEST).write(encode_notes(names))
         self.folder.store.sync_folder(self.folder.path)
 
-    def work_folder(self, name: object) -> Location:
+    def work_folder(self, name: object = _DOCUMENTS) -> Location:
+        """The folder for a batch's drafts, or for those of documents that belong to no rank."""
         return self._work / str(name)
 
-    def sign(self, rank: int, receipt: Receipt) -> None:
-        """Not synced: losing a receipt only costs writing its rank again."""
-        (self.receipts_folder / str(rank)).write(encode_notes(receipt), sync=False)
+    def sign(self, receipts: Mapping[int, Receipt]) -> None:
+        """Note ranks as finished. It is not synced: losing it only costs writing them again."""
+        if receipts:
+            path = self.receipts_folder / f"{self._latest_command + 1}-{min(receipts)}"
+            path.write(encode_notes(receipts), sync=False)
 
     def receipts(self) -> dict[int, Receipt]:
-        """Without those that this machine signed for source files which were touched since."""
-        paths = [path for path in files_in(self.receipts_folder) if path.name.isdecimal()]
-        found = {}
-        for path, fields in zip(paths, each(read_notes, paths, self.folder), strict=True):
-            if isinstance(fields, list) and len(fields) == len(Receipt._fields):
-                receipt = Receipt(*fields)
-                if receipt.view != self.view or receipt.versions == self.versions:
-                    sums = [FileSums(*one) for one in receipt.sums]
-                    found[int(path.name)] = receipt._replace(sums=sums)
-        return found
+        """Each rank's latest receipt, unless this machine signed it and the source has changed."""
+        names = ((_RECEIPTS_NAME.fullmatch(p.name), p) for p in self.receipts_folder.files())
+        files = sorted((int(name[1] or 0), name[2], path) for name, path in names if name)
+        notes = each(lambda file: read_notes(file[2]), files, self.folder)
+        found: dict[int, Receipt] = {}
+        for (command, first, _), noted in zip(files, notes, strict=True):
+            self._latest_command = max(self._latest_command, command)
+            found |= _receipts_in(noted if command else {first: noted})
+        unchanged = self.versions, self._versions_in_release_2
+        return {n: r for n, r in found.items() if r.view != self.view or r.versions in unchanged}
 
     def litter_bytes(self, kept: Collection[Receipt]) -> int:
         """At most this much space comes free when dead commands' drafts are discarded."""
@@ -117,22 +135,27 @@ class Journal:
 
     def discard_drafts(self, ranks: Collection[int] | None, kept: Collection[Receipt]) -> None:
         """Remove what killed commands and lost workers left for these ranks, or for all."""
-        names = None if ranks is None else set(map(str, ranks))
-        for folder in self._work.folders():
-            if names is None or folder.name in names:
-                tickets = [t for one in kept if one.work == folder.name for t in one.tickets]
-                folder.store.discard_drafts(folder.path, tickets)
-                folder.remove()
+        names = None if ranks is None else {_DOCUMENTS, *map(str, ranks)}
+        tickets: dict[str, list[Ticket]] = {}
+        for receipt in kept:
+            tickets.setdefault(receipt.work, []).extend(receipt.tickets)
+
+        def discard(folder: Location) -> None:
+            folder.store.discard_drafts(folder.path, tickets.get(folder.name, ()))
+            folder.remove()
+
+        each(
+            discard, [f for f in self._work.folders() if not names or f.name in names], self.folder
+        )
 
     def clear(self) -> None:
-        """job.json and the claims go last: until then the same command can carry on."""
+        """Remove all but the locks. Until job.json goes, the same command can carry on."""
         self.discard_drafts(None, ())
         (self.folder / MANIFEST).remove()
-        for folder in self.folder.folders():
-            if folder != self._claims:
-                remove_tree(folder)
+        each(remove_tree, [f for f in self.folder.folders() if f != self._claims], self.folder)
         self.job_path.remove()
-        remove_tree(self.folder)
+        remove_tree(self._claims)
+        each(Location.remove, [p for p in self.folder.files() if not is_lock_file(p)], self.folder)
 
     @cached_property
     def view(self) -> str:
@@ -141,4 +164,25 @@ class Journal:
 
     @cached_property
     def versions(self) -> str:
-        return digest(sorted((file.path.name, *file.status[:2]) for file in self._files))
+        return digest(sorted((f.path.name, f.status.size, f.status.version) for f in self._files))
+
+    @cached_property
+    def _versions_in_release_2(self) -> str:
+        return digest(sorted((f.path.name, f.status.size, f.status.written) for f in self._files))
+
+
+def _receipts_in(noted: Any) -> dict[int, Receipt]:
+    """The receipts in one file. A damaged one is left out."""
+    found = {}
+    for rank, fields in noted.items() if isinstance(noted, dict) else ():
+        if (
+            _RECEIPTS_NAME.fullmatch(f"0-{rank}")
+            and isinstance(fields, list)
+            and len(fields) == len(_RECEIPT_FIELDS)
+            and all(map(conforms, fields, _RECEIPT_FIELDS))
+            and (receipt := Receipt(*fields)).work.isalnum() == bool(receipt.work)
+            and [len(sums) for sums in receipt.sums]
+            == [len(FileSums._fields)] * len(receipt.tickets)
+        ):
+            found[int(rank)] = receipt._replace(sums=[FileSums(*sums) for sums in receipt.sums])
+    return found

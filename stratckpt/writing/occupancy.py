@@ -1,19 +1,28 @@
 """What an output folder already holds, and whether a command may write there."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.errors import StratckptError, warn
+from stratckpt.errors import StratckptError
+from stratckpt.options import JOB_FILE
 from stratckpt.planning.plan import Plan, Task
-from stratckpt.record.identity import Identity
-from stratckpt.record.model import RECORD_FOLDER, Record, conflict_among, read_parts
+from stratckpt.record.model import (
+    RECORD_FOLDER,
+    DamagedNotesError,
+    Record,
+    conflict_among,
+    read_parts,
+)
 from stratckpt.record.occupants import Occupants as Occupants
 from stratckpt.record.unfinished import STATE_FOLDER, read_manifest, unwritten_files
 from stratckpt.storage.listing import existing
 from stratckpt.storage.location import Location
 from stratckpt.text import some
+from stratckpt.writing.documents import holds
+from stratckpt.writing.edited import require_job_unedited
 from stratckpt.writing.journal import Replacing
 from stratckpt.writing.safety import require_disjoint, require_unread
 
@@ -25,7 +34,8 @@ class Occupancy:
     root: Location
     plan: Plan
     own: Sequence[Task]
-    identity: Callable[[], Identity]
+    part: Callable[[], Record]
+    """The record that this command would write."""
     occupants: Callable[[], Occupants]
     inputs: Collection[Location]
     force: bool
@@ -37,27 +47,53 @@ class Occupancy:
         leaving = self._leaving()
         own = {file.name for task in self.own for file in task.files}
         others = set(self.plan.weight_names) - own
-        differing = {name for name in leaving if not has_document(self.root, self.plan, name)}
+        differing = {name for name in leaving if not self._has_document(name)}
         require_unread([self.root / name for name in sorted(differing)], self.inputs)
-        conflict = self._record and self.identity().conflict(self._record.identity)
-        conflict = conflict or conflict_among(self._parts)
-        in_the_way = sorted(differing if conflict else differing - others)
+        conflict = self._conflict()
+        in_the_way = differing if conflict else differing - others - self._same_job()
+        if not self._record and others & leaving and not self.force:
+            raise StratckptError(
+                "the output exists, and has no record to show that its other ranks are of this "
+                f"source: {some(sorted(others & leaving), 2)}",
+                where=self.root,
+                hint="write all of it again: leave out --ranks, and give --force",
+            )
         if in_the_way and not self.force:
             how = f", and was written with {conflict}" if conflict else ""
             raise StratckptError(
-                f"the output exists{how}: {some(in_the_way, 2)}",
+                f"the output exists{how}: {some(sorted(in_the_way), 2)}",
                 where=self.root,
                 hint="--force replaces it",
             )
-        if not differing and not conflict:
-            return "nothing", set()
-        if not conflict and others and set(in_the_way) <= own and self._is_this_output(own):
-            return "nothing", set()  # Some of its ranks are written again where they are.
-        return "a part" if not differing or unwritten_files(self.root) else "a whole", leaving
+        if not conflict and (not differing or (self._record and others and in_the_way <= own)):
+            return "nothing", set()  # Any of its ranks are written again where they are.
+        require_job_unedited(self.root, self.plan, self._record.editable if self._record else {})
+        return "a part" if not differing or self._is_unfinished() else "a whole", leaving
+
+    def _conflict(self) -> str | None:
+        if self._parts is None:
+            return "a record that is damaged"
+        conflict = self._record and self.part().identity.conflict(self._record.identity)
+        return conflict or conflict_among(self._parts)
+
+    def _same_job(self) -> set[str]:
+        """job.yaml, unless the record shows that it was written for another job."""
+        written = self._record.editable.get(JOB_FILE) if self._record else -1
+        return {JOB_FILE} if written in (None, self.part().editable.get(JOB_FILE)) else set()
+
+    def _is_unfinished(self) -> bool:
+        with suppress(DamagedNotesError):
+            return bool(unwritten_files(self.root))
+        return False
+
+    def _has_document(self, name: str) -> bool:
+        return holds(self.root / name, self.plan.documents.get(name))
 
     def _leaving(self) -> set[str]:
         """The files there that are stratckpt's to remove. Raises if others are in the way."""
-        listed = set(read_manifest(self.root / STATE_FOLDER))
+        listed = set[str]()
+        with suppress(DamagedNotesError):
+            listed.update(read_manifest(self.root / STATE_FOLDER))
         if self._record:
             listed |= {*self._record.files, *self._record.documents}
         same_save, others = self.occupants()
@@ -66,7 +102,7 @@ class Occupancy:
         found = set(existing(self.root / name for name in names))
         leaving = {name for name in names if self.root / name in found}
         unlisted = leaving - listed if self._record else ()
-        foreign = {name for name in unlisted if not has_document(self.root, self.plan, name)}
+        foreign = {name for name in unlisted if not self._has_document(name)}
         if staying := sorted({*same_save, *others} - leaving | foreign):
             raise StratckptError(
                 f"it holds other saves, like a training folder: {some(staying, 2)}",
@@ -75,28 +111,12 @@ class Occupancy:
             )
         return leaving
 
-    def _is_this_output(self, own: Collection[str]) -> bool:
-        """Whether the other ranks' files are this plan's, so that `own` can join them."""
-        if self._record:
-            return True
-        # Version 1 kept no record, so only sizes can tell: the others' right, and these wrong.
-        planned = {file.name: file.size for task in self.plan.tasks for file in task.files}
-        for name, size in planned.items():
-            path = self.root / name
-            if path.exists() and (path.status().size == size) == (name in own):
-                if not self.force:
-                    raise StratckptError(
-                        f"the output exists, and is not this command's: {name}",
-                        where=self.root,
-                        hint="--force replaces it",
-                    )
-                return False
-        warn(f"{self.root} has no record, so its other ranks are taken to be of the same source")
-        return True
-
     @cached_property
-    def _parts(self) -> list[Record]:
-        return list(read_parts(self.root / RECORD_FOLDER).values())
+    def _parts(self) -> list[Record] | None:
+        """The parts of the folder's record. None if one is damaged."""
+        with suppress(DamagedNotesError):
+            return list(read_parts(self.root / RECORD_FOLDER).values())
+        return None
 
     @cached_property
     def _record(self) -> Record | None:
@@ -107,17 +127,11 @@ def require_apart(root: Location, plan: Plan, source: Checkpoint) -> None:
     """Raise if the output is in the source or around it."""
     if root.exists() and not root.is_dir():
         raise StratckptError("the output exists, and is not a folder", where=root)
-    read = [source.path, *(file.path for file in source.files)]
-    read += [file.path for file in source.strategy.files] if source.strategy else []
-    if source.path.is_dir():  # Rank folders may be links to anywhere.
-        read += {file.path.parent for file in source.files}
-    folders = {(root / name).parent for name in (*plan.weight_names, *plan.documents)}
-    require_disjoint(read, [root, *folders], root)
-
-
-def has_document(root: Location, plan: Plan, name: str) -> bool:
-    """Whether a small file of the plan is there already, byte for byte."""
-    path, data = root / name, plan.documents.get(name)
-    if data is None or not path.is_file() or path.status().size != len(data):
-        return False
-    return path.read(len(data)) == data
+    read = []
+    for one in source.inputs:
+        read += [one.path, *(file.path for file in one.files)]
+        read += [file.path for file in one.strategy.files] if one.strategy else []
+        if one.path.is_dir():  # Rank folders may be links to anywhere.
+            read += {file.path.parent for file in one.files}
+    names = {name.rpartition("/")[0] for name in (*plan.weight_names, *plan.documents)}
+    require_disjoint(read, [root, *(root / name for name in names if root.exists())], root)

@@ -8,8 +8,10 @@ from typing import NamedTuple, Protocol
 
 from stratckpt.errors import StratckptError
 from stratckpt.planning.plan import Plan, Task
+from stratckpt.storage.listing import statuses
 from stratckpt.storage.local_drafts import draft_suffix
 from stratckpt.storage.location import STANDARD_STREAM, Location, locate
+from stratckpt.storage.store import not_stored
 from stratckpt.weights.safetensors import INDEX_SUFFIX
 from stratckpt.writing.execute import Batch, Drafted
 from stratckpt.writing.safety import require_writable
@@ -25,12 +27,12 @@ class Preview(NamedTuple):
 
 
 class Output(Protocol):
-    """Its methods are called in this order. Only those from `claim` on may write."""
+    """Where weights go. Its methods are called in this order. Only `claim` and later ones write."""
 
     root: Location
 
     def preview(self) -> Preview:
-        """Raises if the output is not this command's to write."""
+        """What is left to do. Raises if the output is not this command's to write."""
 
     def claim(self) -> Sequence[Task]:
         """Take the output for this command. Returns the tasks that are left to do."""
@@ -46,7 +48,7 @@ class Output(Protocol):
         """Put in place all that can be. Returns the tasks that other commands still owe."""
 
     def close(self, *, is_hopeless: bool) -> None:
-        """`is_hopeless` after a failure that the same command would meet again."""
+        """Let go of the output. `is_hopeless` after a failure that would only come again."""
 
 
 class LooseFiles:
@@ -91,11 +93,15 @@ class LooseFiles:
         self._waiting += [(file, batch.paths[name], batch.via) for name, file in files.items()]
 
     def finish(self) -> Sequence[Task]:
+        sizes = {path: file.sums.size for file, path, _ in self._waiting}
         while self._waiting:
             file, path, via = self._waiting[-1]
             path.store.commit(file.ticket, path.path, via.path)
             path.store.sync_folder(path.parent.path)
             self._waiting.pop()
+        for (path, size), found in zip(sizes.items(), statuses(list(sizes)), strict=True):
+            if found is None or found.size != size:
+                raise not_stored(path, size, found)
         if self._is_pipe:
             with self.root.open() as source:
                 for at in range(0, size := source.status.size, _PIPE_CHUNK_BYTES):

@@ -4,7 +4,6 @@ import uuid
 
 import pytest
 
-from stratckpt.storage import locks
 from stratckpt.storage.s3 import service
 from tests.storage.proxy import Proxy
 from tests.storage.support import KEY, SECRET, SMALL, TOKEN, Bucket, client_for
@@ -46,7 +45,6 @@ def proxy(servers, monkeypatch):
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(service, "_FIRST_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(locks, "_LONGEST_PAUSE_SECONDS", 0.1)
     return proxy
 
 

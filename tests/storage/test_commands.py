@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import stratckpt
-from stratckpt.storage import locks
+from stratckpt.storage import leases
 from tests.storage.proxy import CUT_BODY, DROP, LOSE_ANSWER, Refusal
 from tests.storage.support import KEY, SECRET, TOKEN
 from tests.support import cli, fails, snapshot
@@ -98,7 +98,7 @@ def test_throttling_and_broken_connections_are_retried(bucket, proxy, run, expec
     ],
 )
 def test_a_killed_reshard_carries_on(bucket, proxy, run, expected, monkeypatch, method, part):
-    monkeypatch.setattr(locks, "_LEASE_SECONDS", 0.3)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 0.3)
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     key = next(f"out/{name}" for name in sorted(expected) if name.endswith(".safetensors"))
     theirs = bucket.client.create_multipart_upload(Bucket=bucket.name, Key=key)["UploadId"]

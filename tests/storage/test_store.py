@@ -10,8 +10,8 @@ import moto.s3.models
 import pytest
 
 from stratckpt.errors import StratckptError
+from stratckpt.storage.leases import LeaseLocks
 from stratckpt.storage.location import locate
-from stratckpt.storage.locks import Lease
 from stratckpt.storage.s3 import drafts
 from stratckpt.storage.s3.connection import Connection
 from stratckpt.storage.store import Extent
@@ -112,7 +112,7 @@ def test_a_lease_has_one_holder_at_a_time(bucket, tmp_path, kind):
     inside, place = [], bucket.url if kind == "bucket" else tmp_path
 
     def hold(number):
-        with Lease(locate(place) / "state").folder():
+        with LeaseLocks(locate(place) / "state").folder():
             inside.append(number)
             time.sleep(0.05)
             return inside.pop() == number and not inside

@@ -57,9 +57,10 @@ def test_force_replaces_an_output_that_has_no_record(form, folder):
     assert snapshot(folder / form) == {**snapshot(folder / "fresh"), "notes.txt": b"mine"}
 
 
-def test_a_lost_rank_is_written_again(folder):
+def test_a_lost_rank_does_not_join_ranks_of_an_unknown_source(folder):
     naive.rank_file(folder / "ckpt", 2).unlink()
-    assert "no record" in cli(*command("ckpt", "ckpt", "--ranks", "2")).said
+    fails(*command("ckpt", "ckpt", "--ranks", "2"), saying=["no record", "--force"])
+    cli(*command("ckpt", "ckpt", "--force"))
     assert snapshot(folder / "ckpt") == snapshot(OLD / "ckpt")
 
 

@@ -13,7 +13,7 @@ _LONGEST_KEY_BYTES = 1024
 
 
 def parse_url(scheme: str, bucket: str, key: str) -> tuple[PurePosixPath, Store]:
-    """A URL that is refused is not repeated in the message, as it may hold a secret."""
+    """A URL's path and store. One that is refused is not quoted, as it may hold a secret."""
     if not _BUCKET_NAME.fullmatch(bucket) or "?" in key:
         raise StratckptError(
             f"an {scheme}:// URL is a bucket's name and a path, without keys, a port or a query",

@@ -3,20 +3,20 @@
 import errno
 import os
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
 from stratckpt.storage.s3.drafts import UploadDraft
 from stratckpt.storage.s3.objects import Objects
-from stratckpt.storage.s3.reading import ObjectSource, read_whole
+from stratckpt.storage.s3.reading import ObjectSource
 from stratckpt.storage.s3.service import Service
 from stratckpt.storage.s3.uploads import Uploads
 from stratckpt.storage.store import Draft, Source, Status, Store, Ticket
 
 
 class Bucket(Store):
-    """Each URL that a command is given gets its own, so no listing outlives the command."""
+    """One bucket. Each URL that a command is given gets its own, so no listing outlives it."""
 
     is_remote = True
 
@@ -27,7 +27,7 @@ class Bucket(Store):
         self._uploads = Uploads(self._objects)
 
     def __eq__(self, other: object) -> bool:
-        """Whatever the scheme: with AWS_ENDPOINT_URL set, s3:// and obs:// are one service."""
+        """Equal by name, since with AWS_ENDPOINT_URL set, s3:// and obs:// are one service."""
         return isinstance(other, Bucket) and other._service.bucket == self._service.bucket
 
     def __hash__(self) -> int:
@@ -59,12 +59,20 @@ class Bucket(Store):
     def read(self, path: PurePosixPath, limit: int) -> bytes | None:
         if path == path.parent:  # Without a key, the request would be for a listing.
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR), self.name_of(path))
-        return read_whole(self._service, path, limit)
+        return self._objects.read(path, limit)
 
     def put(
         self, path: PurePosixPath, data: bytes, *, via: PurePosixPath | None, sync: bool
     ) -> None:
         self._objects.put(path, data)
+
+    def put_all(self, files: Mapping[PurePosixPath, bytes], via: PurePosixPath) -> None:
+        self._service.at_once(lambda path: self._objects.put(path, files[path]), files)
+
+    def put_if(
+        self, path: PurePosixPath, data: bytes, allows: Callable[[bytes | None], bool]
+    ) -> bool:
+        return self._objects.put_if(path, data, allows)
 
     def create(
         self, paths: Sequence[PurePosixPath], size: int, via: PurePosixPath, *, link: bool

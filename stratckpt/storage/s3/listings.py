@@ -1,8 +1,10 @@
 """What a bucket's folders hold, listed once and then kept true by our own writes."""
 
+import errno
+import os
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
@@ -51,6 +53,19 @@ class Listings:
             return siblings.get(path.name)
         return self._status_alone(path)
 
+    @contextmanager
+    def telling_absence(self, path: PurePosixPath) -> Iterator[None]:
+        """Around a read. Keys that may not list the whole bucket get a 403 for an absent object."""
+        try:
+            yield
+        except AccessDeniedError:
+            send = partial(self._service.send, self._operation, Prefix=key_of(path), MaxKeys=1)
+            listed = self._service.retrying(send, path).get("Contents", ())
+            if any(item["Key"] == key_of(path) for item in listed):
+                raise
+            name = self._service.url(path)
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name) from None
+
     def add(self, path: PurePosixPath, status: Status) -> None:
         for parent in path.parents:
             folder = self._folder(parent)
@@ -60,14 +75,14 @@ class Listings:
             path, status = parent, FOLDER
 
     def drop(self, path: PurePosixPath) -> None:
-        """A folder that this empties stays, as on a disk, until it is dropped itself."""
+        """Note a removal. As on a disk, an emptied folder stays until it is dropped itself."""
         folder = self._folder(path.parent)
         with folder.turn:
             if folder.entries is not None:
                 folder.entries.pop(path.name, None)
 
     def _status_alone(self, path: PurePosixPath) -> Status | None:
-        """Without a listing of its parent."""
+        """A file's status, found without a listing of its parent."""
         try:
             if self.entries(path):
                 return FOLDER
@@ -78,7 +93,7 @@ class Listings:
         return None
 
     def _head(self, path: PurePosixPath) -> Status | None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), self.telling_absence(path):
             head = self._service.request("head_object", path)
             return Status(head["ContentLength"], version_of(head))
         return None
@@ -87,7 +102,7 @@ class Listings:
         return self._folders.get(path) or self._folders.setdefault(path, _Folder())
 
     def _is_known_absent(self, path: PurePosixPath) -> bool:
-        """By the nearest folder above it that has been listed."""
+        """Whether the nearest folder above it that has been listed lacks it."""
         for parent in path.parents:
             if (entries := self._folder(parent).entries) is not None:
                 return path.name not in entries
@@ -105,11 +120,15 @@ class Listings:
                 folder.is_costly = folder.entries is None
             return folder.entries
 
+    @property
+    def _operation(self) -> str:
+        """The request that lists. Not all of OBS has the newer kind."""
+        return "list_objects" if self._service.connection.is_obs else "list_objects_v2"
+
     def _pages(self, path: PurePosixPath) -> Iterator[tuple[Any, bool]]:
-        """Each with whether it is the last. Not all of OBS has the newer kind of listing."""
+        """A folder's listing a page at a time, each with whether it is the last."""
         service, after = self._service, dict[str, str]()
-        operation = "list_objects" if service.connection.is_obs else "list_objects_v2"
-        send = partial(service.send, operation, Prefix=_prefix(path), Delimiter="/")
+        send = partial(service.send, self._operation, Prefix=_prefix(path), Delimiter="/")
         while True:
             page = service.retrying(partial(send, **after), path)
             yield page, not page.get("IsTruncated")

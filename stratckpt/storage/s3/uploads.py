@@ -11,6 +11,7 @@ which the note does not name.
 
 import json
 import os
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
@@ -19,17 +20,18 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from stratckpt.storage.s3.objects import Objects
-from stratckpt.storage.s3.reading import read_whole
-from stratckpt.storage.s3.service import UploadGoneError, key_of, version_of
+from stratckpt.storage.s3.service import UploadGoneError, key_of, may_be_at_work, version_of
 from stratckpt.storage.store import AccessDeniedError, Status, StoreError, Ticket
 
 _NOTE_PREFIX = ".stratckpt-upload-"
 _LONGEST_NOTE_BYTES = 1 << 20
+_COMPLETION_SECONDS = 600  # "Several minutes", says the reference of CompleteMultipartUpload.
+_COMPLETION_PAUSE_SECONDS = 1.0
 _DRAFT_METADATA = "stratckpt-draft"
 
 
 class Uploads:
-    """A ticket has the note's name as `draft`, the ID as `upload`, then `size` and `parts`."""
+    """The uploads. A ticket has `draft` (the note), `upload` (the ID), `size` and `parts`."""
 
     def __init__(self, objects: Objects) -> None:
         self.service = objects.service
@@ -60,12 +62,26 @@ class Uploads:
     def complete(self, ticket: Ticket, path: PurePosixPath, via: PurePosixPath) -> None:
         etags = enumerate(ticket["parts"].split(), 1)
         parts = {"Parts": [{"PartNumber": n, "ETag": f'"{etag}"'} for n, etag in etags]}
-        arguments = {"UploadId": ticket["upload"], "MultipartUpload": parts}
-        try:
-            response = self.service.request("complete_multipart_upload", path, **arguments)
-        except StoreError:  # An earlier attempt may have succeeded, and its answer been lost.
-            if not (response := self._completed(ticket["draft"], path)):
+        upload = {"Key": key_of(path), "UploadId": ticket["upload"], "MultipartUpload": parts}
+        deadline = 0.0
+
+        def attempt() -> Any:
+            nonlocal deadline
+            try:
+                return self.service.send("complete_multipart_upload", **upload)
+            except Exception as error:
+                if may_be_at_work(error):
+                    deadline = time.monotonic() + _COMPLETION_SECONDS
                 raise
+
+        try:
+            response = self.service.retrying(attempt, path)
+        except (StoreError, FileNotFoundError) as error:
+            # An earlier attempt may have succeeded unheard, or may still be at work.
+            while not (response := self._completed(ticket["draft"], path)):
+                if not isinstance(error, UploadGoneError) or time.monotonic() >= deadline:
+                    raise
+                time.sleep(_COMPLETION_PAUSE_SECONDS)
         self._objects.listings.add(path, Status(int(ticket["size"]), version_of(response)))
         self._objects.delete(via / ticket["draft"])
 
@@ -80,7 +96,7 @@ class Uploads:
         return "draft" in ticket and self._completed(ticket["draft"], path) is not None
 
     def abandon(self, ticket: Ticket, path: PurePosixPath, via: PurePosixPath) -> None:
-        """For the way out of a failure, so it does not raise. If it fails, the note stays."""
+        """Abort an upload on the way out of a failure. It never raises; the note then stays."""
         with suppress(StoreError):
             self._abort(path, ticket["upload"], attempts=2)
             self._objects.delete(via / ticket["draft"], attempts=2)
@@ -88,7 +104,7 @@ class Uploads:
     def abort_noted(
         self, via: PurePosixPath, keeping: Collection[Ticket], of: PurePosixPath | None = None
     ) -> None:
-        """All that have a note in `via`, or only those `of` one file."""
+        """Abort the uploads that have a note in `via`, or only those `of` one file."""
         prefix = _NOTE_PREFIX if of is None else _note_prefix(of)
         names = self._objects.listings.entries(via).keys() - {t.get("draft") for t in keeping}
         kept = {ticket.get("upload", "") for ticket in keeping}
@@ -97,7 +113,7 @@ class Uploads:
 
     def _abort_by_note(self, note_path: PurePosixPath, kept: Collection[str]) -> None:
         try:
-            note = json.loads(read_whole(self.service, note_path, _LONGEST_NOTE_BYTES) or b"")
+            note = json.loads(self._objects.read(note_path, _LONGEST_NOTE_BYTES) or b"")
             path, others = PurePosixPath(note["path"]), note["others"]
         except (FileNotFoundError, ValueError, LookupError, TypeError):
             pass  # Another command has dealt with it, or it is damaged.
@@ -132,7 +148,7 @@ class Uploads:
 
     def _completed(self, draft: str, path: PurePosixPath) -> Any:
         """The object's headers, if it was made from this draft."""
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), self._objects.listings.telling_absence(path):
             head = self.service.request("head_object", path)
             if draft in head.get("Metadata", {}).values():  # Services differ in a name's case.
                 return head

@@ -1,1 +1,0 @@
-from stratckpt.record.model import FileSums as FileSums
