@@ -16,7 +16,7 @@ from stratckpt.record.model import (
     conflict_among,
     read_parts,
 )
-from stratckpt.record.occupants import Occupants as Occupants
+from stratckpt.record.occupants import Occupants
 from stratckpt.record.unfinished import STATE_FOLDER, read_manifest, unwritten_files
 from stratckpt.storage.listing import existing
 from stratckpt.storage.location import Location
