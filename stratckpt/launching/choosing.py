@@ -32,7 +32,6 @@ from stratckpt.text import counted
 _ANY = Degrees()
 _MAX_TRIALS = 20_000
 """How many settings are judged in each direction, in looking for other device counts."""
-_MAX_LARGER_CLUSTER = 16_384
 
 
 class NoSettingError(StratckptError):
@@ -117,7 +116,9 @@ class Search:
         if not batch and source and (run := source.outline.checkpoint):
             batch = whole_number(run, BATCH_SIZE)
         has_known_cuts = bool(inventory and inventory.model)
-        space = Space(own, fixed, counts.layers or 0, counts.experts, has_known_cuts)
+        tokens = job.model_keys.get("seq_length") if job else None
+        tokens = tokens if isinstance(tokens, int) else None
+        space = Space(own, fixed, counts.layers or 0, counts.experts, has_known_cuts, tokens)
         return cls(
             space=space,
             job=job,
@@ -215,7 +216,8 @@ class Search:
 
     def _keeping_batch(self, devices: int) -> list[Parallelism]:
         """The settings that keep the batch, nearest first."""
-        size, settings = self.batch, self.space.settings(devices, dp_divides=self.batch)
+        size, heads = self.batch, self.counts.kv_heads or self.counts.heads
+        settings = self.space.settings(devices, batch=size or 0, heads=heads or 0)
         return self._nearest_first(new for new in settings if not size or self._dealt(size, new))
 
     def _nearest_first(self, settings: Iterable[Parallelism]) -> list[Parallelism]:
@@ -227,8 +229,13 @@ class Search:
     def _no_setting(self, devices: int) -> NoSettingError:
         """Name the cause: the batch, or else what stops the nearest setting."""
         settings = self._nearest_first(self.space.settings(devices))
-        larger = range(devices + 1, max(_MAX_LARGER_CLUSTER, min(2 * devices, MAX_DEVICES)) + 1)
-        found = (self._first_count(counts) for counts in (range(devices - 1, 0, -1), larger))
+        least = self._fewest_devices
+        most = min(max(4 * devices, 4 * least, 2 * self.space.own.devices, 64), MAX_DEVICES)
+        smaller, larger = (
+            range(devices - 1, least - 1, -1),
+            range(max(devices + 1, least), most + 1),
+        )
+        found = map(self._first_count, (smaller, larger))
         nearest = tuple(filter(None, found))
         ways = [" or ".join(f"--devices {count}" for count in nearest)] if nearest else []
         message = f"no setting fits {counted(devices, 'device')}"
@@ -261,6 +268,19 @@ class Search:
         return Candidate(
             trial.parallelism.setting, total, trial.obstacle, memory, batch, keeps_batch
         )
+
+    @cached_property
+    def _fewest_devices(self) -> int:
+        """How many devices it takes to hold one copy of the model's static memory."""
+        if not self.limit or not self._sizer:
+            return 1
+        try:
+            whole = self._sizer.memory(
+                Parallelism(trainer=self.space.own.trainer), accumulates=False
+            )
+        except StratckptError:
+            return 1
+        return max(whole.total // self.limit, 1) if whole else 1
 
     @cached_property
     def _batches(self) -> dict[object, GlobalBatch | None]:

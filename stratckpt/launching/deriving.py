@@ -5,13 +5,16 @@ from functools import partial
 
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.errors import StratckptError
+from stratckpt.findings import Fault
 from stratckpt.jobs.constraints import with_fitting_shards
 from stratckpt.jobs.job import Job, is_job
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.launching.choosing import choose
 from stratckpt.launching.described import Described, deriver_for, note_device_count
+from stratckpt.launching.fit import fit, require_fit
 from stratckpt.options import Degrees, Reading, StrPath
 from stratckpt.origin.evidence import Evidence
+from stratckpt.origin.facts import origin_of
 from stratckpt.placing.derive import Derived
 from stratckpt.placing.inventory import Inventory
 from stratckpt.placing.request import requested
@@ -20,6 +23,8 @@ from stratckpt.storage.location import Location, locate
 from stratckpt.text import counted
 
 _UNCHANGED = Degrees()
+_OF_VALUES = (Fault.OTHER_ROW_ORDER, Fault.UNKNOWN_FIT)
+"""Misfits that do not matter to a strategy, which holds no values."""
 
 
 def read_target(
@@ -41,6 +46,10 @@ def derive_strategy(
     if not isinstance(target, Job | Degrees):
         raise StratckptError("a strategy is derived from degrees, or from a job's YAML", where=to)
     source = Described.read(path, reading)
+    if isinstance(target, Job) and source.outline.parameters:
+        origin = origin_of(source.outline, reading, source.evidence.job, source.evidence)
+        problems = fit(source.outline, origin, target, resumes=False)
+        require_fit((p for p in problems if p.fault not in _OF_VALUES), reading.accepted)
     derived = derive(source.outline, source.evidence, target, devices, accepted=reading.accepted)
     if derived.parallelism.trainer == "pynative":
         raise StratckptError(
@@ -75,8 +84,6 @@ def derive(
     else:
         if not to.trains:
             raise StratckptError("this job does not train, so it has other layouts", where=to.path)
-        for misfit in inventory.misfits():
-            raise StratckptError(f"this job is for another model: {misfit}", where=to.path)
         derived = deriver.by_parallelism(_launched_with(to, devices, inventory.layers.count))
     if inventory.is_for_launch:
         for guess in derived.guesses:

@@ -7,9 +7,9 @@ from stratckpt.core import names
 from stratckpt.core.devices import CLUSTER_SIZES, is_cluster_size
 from stratckpt.core.layout import Layout
 from stratckpt.errors import StratckptError, warn
-from stratckpt.jobs.job import Job, is_job, read_job
+from stratckpt.jobs.job import Job, is_job
 from stratckpt.jobs.parallelism import Parallelism
-from stratckpt.launching.sources import read_outline
+from stratckpt.launching.sources import read_outline, saved_job
 from stratckpt.models import Model
 from stratckpt.options import Degrees, Reading
 from stratckpt.origin.evidence import Evidence, evidence_of
@@ -35,7 +35,7 @@ class Described:
         if is_job(path):
             return cls.of_job(Job.read(path), devices)
         outline = read_outline(path, reading)
-        return cls(outline, evidence_of(outline, read_job(reading.config)))
+        return cls(outline, evidence_of(outline, saved_job(path, outline, reading)))
 
     @classmethod
     def of_job(cls, job: Job, devices: int | None) -> "Described":

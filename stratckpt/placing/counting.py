@@ -8,6 +8,7 @@ from stratckpt.models import Weight
 
 
 def counts_shown(weights: Iterable[tuple[Weight | None, Shape | None]]) -> Counts:
+    """Solve the roles' named lengths from their shapes, and divide. Layers are not counted."""
     known = [
         (role, shape)
         for role, shape in weights
@@ -28,4 +29,4 @@ def counts_shown(weights: Iterable[tuple[Weight | None, Shape | None]]) -> Count
         # What q has beyond k is one rotary part for each head.
         rotary = lengths["mla_q"] - (lengths["mla_kv"] - lengths["mla_v"])
         heads = count(rotary, lengths["kv_latent_and_rope"] - lengths["kv_latent"])
-    return Counts(None, heads, kv_heads, lengths.get("experts"))
+    return Counts(None, heads or lengths.get("heads"), kv_heads, lengths.get("experts"))

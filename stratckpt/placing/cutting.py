@@ -69,14 +69,27 @@ class Cutting:
         if self._following_dp:
             patterns = some(fold(self._following_dp))
             notes.remark(f"cut across data-parallel ranks too, as in the source: {patterns}")
-        if self._batchless:
-            notes.guess(
-                f"with dp 1 no batch is cut, so nothing shows which ranks share a slice of "
-                f"{some(fold(self._batchless))}",
-                "give --like STRATEGY, one of this model with dp and mp above 1",
-            )
-        self.optimizer.report(notes)
+        self.optimizer.remark(notes)
+        notes.guesses |= self.guesses()
         return notes
+
+    def guesses(self) -> dict[str, str]:
+        """The cuts made so far that nothing settles, each with what to type to settle it."""
+        guesses = self.optimizer.guesses()
+        if self._batchless:
+            cut = some(fold(self._batchless))
+            doubt = (
+                f"with dp 1 no batch is cut, so nothing shows which ranks share a slice of {cut}"
+            )
+            guesses[doubt] = "give --like STRATEGY, one of this model with dp and mp above 1"
+        new, model = self.new, self.inventory.model
+        has_both = new.trainer == "pynative" and new.mp > 1 and new.fsdp > 1
+        if has_both and model and not model.family.has_known_mp_with_fsdp:
+            doubt = (
+                f"how MindFormers lays out {model.family.name} under both mp and FSDP is unknown"
+            )
+            guesses[doubt] = "pick --mp 1"
+        return guesses
 
     def _pynative(self, kind: Kind) -> LayoutSpec | None:
         name, role, own = kind.names[0], kind.role, kind.specs[0]
@@ -102,17 +115,20 @@ class Cutting:
             layout, operators = self._rescaled(kind, template, is_tied_copy)
         if kind.role and kind.role.cut_unless_vocab_emb_dp:
             self._note_vocabulary(layout)
-        spec = replace(self.optimizer.apply(kind, layout), tensor_shape=kind.shape)
+        spec = self.optimizer.apply(kind, layout)
         for own in kind.specs[0][:1]:
-            manual = {"split_shape": own.split_shape, "indices_offset": own.indices_offset}
-            spec = replace(spec, field=own.field, **manual)  # type: ignore[arg-type]
+            if own.field or own.split_shape or own.indices_offset:
+                manual = {"split_shape": own.split_shape, "indices_offset": own.indices_offset}
+                spec = replace(spec, field=own.field, **manual)  # type: ignore[arg-type]
         return Cut(spec, operators, template)
 
     def _by_role(self, kind: Kind, parallelism: Parallelism) -> Layout:
         assert kind.role
-        is_whole = self._keeps_vocabulary_whole(parallelism)
+        role, model = kind.role, self.inventory.model
+        is_whole = role.cut_unless_vocab_emb_dp and self._keeps_vocabulary_whole(parallelism)
+        is_whole |= bool(model and model.holds(role.uncut_when))
         ndim = kind.specs[0][0].ndim if kind.shape is None else len(kind.shape)
-        return roles.graph_layout(kind.role, ndim, kind.shape, parallelism, vocab_emb_dp=is_whole)
+        return roles.graph_layout(role, ndim, kind.shape, parallelism, is_whole=is_whole)
 
     def _keeps_vocabulary_whole(self, parallelism: Parallelism) -> bool:
         """A legacy job's `vocab_emb_dp`, which MindFormers' trainer switches off in a pipeline."""
@@ -150,6 +166,8 @@ class Cutting:
             return (
                 cuts == wanted.mesh_cuts and is_cut == (cuts[0] > 1) and old.cp == self.new.cp == 1
             )
+        if self.inventory.has_adapters:  # They change their layers' cuts, as the roles know.
+            return False
         is_as_expected = cuts == self._by_role(kind, old).mesh_cuts
         is_padded = kind.role.is_vocabulary and kind.shape is not None
         return self.inventory.source.has_layouts and not is_as_expected and not is_padded

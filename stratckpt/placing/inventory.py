@@ -15,6 +15,7 @@ from stratckpt.jobs.constraints import Counts
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import OptimizerShards
 from stratckpt.models import Model, Parameter, Weight
+from stratckpt.models.adapters import Factor
 from stratckpt.origin.evidence import optimizer_shards_in
 from stratckpt.origin.layers import Layers
 from stratckpt.placing.counting import counts_shown
@@ -22,6 +23,8 @@ from stratckpt.strategy.files import PIPELINE_LINKS, Operator
 from stratckpt.strategy.model import Strategy
 from stratckpt.strategy.spec import LayoutSpec
 from stratckpt.text import counted, some
+
+_ONLY_TRAINABLE = "parallel.strategy_ckpt_config.only_trainable_params"
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +82,10 @@ class Inventory:
                 if name not in roles and (role := model.weight(name)) and model.holds(role.when):
                     roles[name] = role
         if self.lists_all:
-            roles |= {name: p.weight for name, p in self.expected.items() if name not in roles}
+            unlisted = {name: p.weight for name, p in self.expected.items() if name not in roles}
+            if self.job and not source.checkpoint and self.job.config.get(_ONLY_TRAINABLE, True):
+                unlisted = {n: w for n, w in unlisted.items() if w.is_trained and not w.is_frozen}
+            roles |= unlisted
         return roles
 
     @cached_property
@@ -143,9 +149,20 @@ class Inventory:
 
     @cached_property
     def uses_muon(self) -> bool:
-        if self.job and (named := self.job.config.get(keys.OPTIMIZER_TYPE)):
-            return bool(named == "Muon")
+        if self.job and self.job.config.get(keys.OPTIMIZER_TYPE):
+            return self.job.uses_muon
         return any(name.startswith("muon_m.") for name in self.source.owners)
+
+    @cached_property
+    def model_as_trained(self) -> Model | None:
+        """The model, with the optimizer among its options."""
+        return self.model and self.model.with_keys({"muon": self.uses_muon})
+
+    @cached_property
+    def has_adapters(self) -> bool:
+        """Whether the source or the target has LoRA adapters."""
+        listed = (name for strategy in self.strategies for name in strategy.parameters)
+        return bool(self.model and self.model.lora) or any(map(Factor.named, listed))
 
     def misfits(self) -> Iterator[str]:
         """The ways in which the job's model is not the source's."""

@@ -4,10 +4,11 @@ A search asks this of thousands of settings. So each kind of parameter is cut on
 and dealt out once for each pipeline.
 """
 
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
+from operator import mul
+from typing import NamedTuple
 
 from stratckpt.core import names
 from stratckpt.core.layout import Layout
@@ -65,25 +66,36 @@ class Training:
         return (wide + own + self.amsgrad + has_master_copy) * _FLOAT32
 
 
-@dataclass(frozen=True)
-class _Pipeline:
-    stages: list[dict[int, int]]
-    """For each distinct stage, how many it holds of each kind, by the kind's number."""
+class _Share(NamedTuple):
+    """One rank's bytes for one parameter."""
+
+    weight: int
+    gradient: int
+    accumulated: int
+    """The gradient, where a step has several micro-batches."""
+    state: int
+
+
+class _Pipeline(NamedTuple):
+    stages: list[list[int]]
+    """For each distinct stage, how many parameters it has of each kind."""
     guesses: dict[str, str]
 
 
-@dataclass(frozen=True)
-class _Cuts:
-    sizes: list[tuple[int, int, int, int]] | None
-    """For each kind, one rank's bytes of weight, gradient, accumulated gradient and state."""
+class _Cuts(NamedTuple):
+    shares: list[_Share] | None
+    """For each kind. None where a shape is unknown."""
     guesses: dict[str, str]
 
 
 @dataclass
 class Sizer:
+    """Works out the static memory of any number of settings of one model."""
+
     deriver: Deriver
     training: Training
     _cuts: dict[object, _Cuts | StratckptError] = field(default_factory=dict)
+    _dense_shares: dict[object, dict[Kind, _Share]] = field(default_factory=dict)
     _pipelines: dict[object, _Pipeline] = field(default_factory=dict)
 
     def memory(self, new: Parallelism, *, accumulates: bool) -> Memory | None:
@@ -92,15 +104,14 @@ class Sizer:
         `accumulates` is whether a step has several micro-batches.
         """
         self.deriver.require_fit(new)
-        sizes, stages = self._cut(new).sizes, self._deal(new).stages
-        if sizes is None:
+        shares, stages = self._cut(new).shares, self._deal(new).stages
+        if shares is None:
             return None
-        gradient = 2 if accumulates or new.pp > 1 else 1
-        held = (
-            [sum(sizes[kind][part] * n for kind, n in stage.items()) for part in (0, gradient, 3)]
-            for stage in stages
-        )
-        return Memory(*max(held, key=sum))
+        weights, gradients, accumulated, states = zip(*shares, strict=True)
+        parts = weights, accumulated if accumulates or new.pp > 1 else gradients, states
+        totals = list(map(sum, zip(*parts, strict=True)))
+        fullest = max(stages, key=lambda counts: sum(map(mul, totals, counts)))
+        return Memory(*(sum(map(mul, part, fullest)) for part in parts))
 
     def guesses(self, new: Parallelism) -> dict[str, str]:
         """What a derivation of this setting would have to guess."""
@@ -109,47 +120,56 @@ class Sizer:
     def _cut(self, new: Parallelism) -> _Cuts:
         # cp only adds replicas, but for a legacy embedding and the pynative trainer's groups.
         is_cp_apart = self.deriver.inventory.is_legacy or new.trainer == "pynative"
-        mesh = new.replicas, is_cp_apart and new.cp, new.mp, new.ep, new.pp > 1
-        key = mesh, new.opt_shard, new.dense_shards
-        if key not in self._cuts:
+        dense_mesh = new.replicas, is_cp_apart and new.cp, new.mp, new.pp > 1
+        dense_key = *dense_mesh, new.opt_shard, new.dense_shards
+        if (key := (dense_key, new.ep)) not in self._cuts:
             try:
-                self._cuts[key] = self._cut_all(new)
+                self._cuts[key] = self._cut_all(new, self._dense_shares.setdefault(dense_key, {}))
             except StratckptError as error:
                 self._cuts[key] = error
         if isinstance(cuts := self._cuts[key], StratckptError):
             raise cuts.with_traceback(None)
         return cuts
 
-    def _cut_all(self, new: Parallelism) -> _Cuts:
+    def _cut_all(self, new: Parallelism, dense: dict[Kind, _Share]) -> _Cuts:
+        """`dense` remembers the shares that are the same for every ep."""
         cutting, kinds = self.deriver.cutting(new), self.deriver.inventory.kinds
-        specs = [cutting.cut(kind).spec for kind in kinds]
-        sizes = None
-        if all(kind.nbytes is not None for kind in kinds):
-            layouts = (spec.layout if spec else Layout.replicated(0) for spec in specs)
-            sizes = [self._sizes(k, layout, new) for k, layout in zip(kinds, layouts, strict=True)]
-        return _Cuts(sizes, cutting.notes().guesses)
+        shares = []
+        for kind in kinds:
+            if not (share := dense.get(kind)):
+                spec = cutting.cut(kind).spec
+                share = self._share(kind, spec.layout if spec else Layout.replicated(0), new)
+                if kind.role and not (kind.role.is_routed or kind.role.on_expert_mesh):
+                    dense[kind] = share
+            shares.append(share)
+        is_sized = all(kind.nbytes is not None for kind in kinds)
+        return _Cuts(shares if is_sized else None, cutting.guesses())
 
-    def _sizes(self, kind: Kind, layout: Layout, new: Parallelism) -> tuple[int, int, int, int]:
+    def _share(self, kind: Kind, layout: Layout, new: Parallelism) -> _Share:
         elements = prod(kind.shape or ())
         if not elements or not kind.nbytes or self.training.offloads_all:
-            return 0, 0, 0, 0
+            return _Share(0, 0, 0, 0)
         width = kind.nbytes // elements
         if rows := layout.row_blocks:
             elements = elements * max(rows) * len(rows) // sum(rows)
         shard, is_graph = elements // layout.shards, new.trainer == "graph"
         if kind not in self._trained:
-            return shard * width, 0, 0, 0
+            return _Share(shard * width, 0, 0, 0)
         gradient = accumulated = shard * (width if is_graph else _FLOAT32)
         if is_graph and not self.training.shards_accumulators:
             accumulated *= layout.optimizer_shards
         state = shard * self.training.state_bytes(kind, width, is_graph=is_graph)
-        return shard * width, gradient, accumulated, state
+        return _Share(shard * width, gradient, accumulated, state)
 
     @cached_property
     def _trained(self) -> set[Kind]:
         """The kinds that are not frozen. A source with optimizer state has it for just those."""
         inventory = self.deriver.inventory
-        trainable = {kind for kind in inventory.kinds if not kind.role or kind.role.is_trained}
+        trainable = {
+            kind
+            for kind in inventory.kinds
+            if not kind.role or (kind.role.is_trained and not kind.role.is_frozen)
+        }
         with_state = {
             kind
             for kind in trainable
@@ -162,10 +182,11 @@ class Sizer:
         if key not in self._pipelines:
             notes = Notes()
             stages_of = self.deriver.staging.deal(replace(new, dp=1, cp=1, mp=1, ep=1), notes)
-            held: list[Counter[int]] = [Counter() for _ in range(new.pp)]
-            for number, kind in enumerate(self.deriver.inventory.kinds):
+            kinds = self.deriver.inventory.kinds
+            held = [[0] * len(kinds) for _ in range(new.pp)]
+            for number, kind in enumerate(kinds):
                 for stage in (stage for name in kind.names for stage in stages_of[name]):
                     held[stage][number] += 1
-            distinct = {tuple(stage.items()) for stage in held}
-            self._pipelines[key] = _Pipeline(list(map(dict, sorted(distinct))), notes.guesses)
+            distinct = sorted(set(map(tuple, held)))
+            self._pipelines[key] = _Pipeline(list(map(list, distinct)), notes.guesses)
         return self._pipelines[key]

@@ -6,7 +6,7 @@ threshold. Without one, the source's choices bound it, and the new job is told w
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
@@ -34,7 +34,7 @@ class OptimizerSharding:
 
     def apply(self, kind: Kind, layout: Layout) -> LayoutSpec:
         """The entry for parameters that have this layout before the optimizer's cut."""
-        spec = LayoutSpec.of(layout)
+        spec = _spec(layout, kind.shape, 1, 0)
         pieces = _pieces(layout, self.new.opt_shard)
         if pieces == 1 or not self._is_wanted(kind):
             return spec
@@ -44,9 +44,8 @@ class OptimizerSharding:
             return spec
         if self._may_be_exempt(kind):
             self._maybe_exempt += kind.names
-        step = replica_step(replace(layout, optimizer_shards=pieces))
         size = ALL_REPLICAS if self.new.opt_shard == "full" else pieces
-        return replace(spec, shard_step=step, shard_size=size)
+        return _spec(layout, kind.shape, pieces, size)
 
     @cached_property
     def threshold_kib(self) -> int:
@@ -58,18 +57,22 @@ class OptimizerSharding:
         least = max([COMPILER_THRESHOLD_KIB, *(kib + 1 for kib in skipped)])
         return min([least, *(kib for _, shards, kib in shown if shards)])
 
-    def report(self, notes: Notes) -> None:
+    def guesses(self) -> dict[str, str]:
+        if not self._maybe_exempt:
+            return {}
+        doubtful = some(fold(self._maybe_exempt))
+        return {
+            f"nothing shows whether the model lets the optimizer shard {doubtful}": (
+                "give --like STRATEGY, one of this model with optimizer sharding, or name what "
+                "the model exempts with --opt-exclude GLOB"
+            )
+        }
+
+    def remark(self, notes: Notes) -> None:
         if self.goes_by_size and self.new.opt_threshold_kib is None:
             notes.remark(
                 f"the optimizer shards from a threshold of {byte_size(self.threshold_kib << 10)}; "
                 "--opt-threshold KIB gives another, and --opt-exclude GLOB exempts parameters"
-            )
-        if self._maybe_exempt:
-            notes.guess(
-                f"nothing shows whether the model lets the optimizer shard "
-                f"{some(fold(self._maybe_exempt))}",
-                "give --like STRATEGY, one of this model with optimizer sharding, or name what "
-                "the model exempts with --opt-exclude GLOB",
             )
         if self._indivisible:
             patterns = some(fold(self._indivisible))
@@ -105,8 +108,8 @@ class OptimizerSharding:
 
     def _allows(self, kind: Kind) -> bool:
         """Whether the family's table lets the optimizer shard it."""
-        exemption = kind.role.optimizer_shards if kind.role else "allowed"
-        return exemption == "allowed" or (exemption != "never" and not self.inventory.uses_muon)
+        model = self.inventory.model_as_trained
+        return not (kind.role and model and model.holds(kind.role.unsharded_when))
 
     def _may_be_exempt(self, kind: Kind) -> bool:
         """Whether it is an embedding or a vector, which models exempt, and nothing says either way.
@@ -123,6 +126,13 @@ class OptimizerSharding:
 
     def _shown(self, kind: Kind) -> bool | None:
         return _shown_choice(kind, self.inventory.optimizer_settings)
+
+
+@lru_cache(maxsize=4096)
+def _spec(layout: Layout, shape: Shape | None, pieces: int, size: int) -> LayoutSpec:
+    """The entry as the compiler records it, with its shard size as the job states it."""
+    step = replica_step(replace(layout, optimizer_shards=pieces)) if size else 0
+    return replace(LayoutSpec.of(layout, shape), shard_step=step, shard_size=size)
 
 
 def _shown_choice(kind: Kind, settings: Sequence[OptimizerShards]) -> bool | None:

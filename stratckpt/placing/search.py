@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from math import isqrt, log2
+from math import gcd, isqrt, log2
 
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.options import Degrees
@@ -26,16 +26,21 @@ class Space:
     experts: int | None
     has_known_cuts: bool
     """If not, cp and the interleaving do not grow, as the model may have neither."""
+    tokens: int | None
+    """Of a sequence, which cp must divide. An unknown length is taken to be a power of two."""
     _dealt: dict[tuple[int, int], Parallelism] = field(default_factory=dict)
 
-    def settings(self, devices: int, dp_divides: int | None = None) -> Iterator[Parallelism]:
-        """Every setting, with the job's own optimizer sharding and unchecked against the model."""
+    def settings(self, devices: int, *, batch: int = 0, heads: int = 0) -> Iterator[Parallelism]:
+        """Every setting whose dp divides `batch` and whose mp divides `heads`.
+
+        Each has the job's own optimizer sharding.
+        """
         fixed, is_pynative = self.fixed, self.own.trainer == "pynative"
         for pp, rounds in self._pipelines(devices):
             for cp in self._context_degrees(devices // pp):
                 for mp in _among(fixed.mp, divisors(devices // pp // cp)):
                     dp = devices // pp // cp // mp
-                    if fixed.dp not in (None, dp) or (dp_divides and dp_divides % dp):
+                    if fixed.dp not in (None, dp) or batch % dp or heads % mp:
                         continue
                     width = dp * mp * (cp if is_pynative else 1)
                     eps = (n for n in divisors(self.experts or self.own.ep) if width % n == 0)
@@ -43,13 +48,14 @@ class Space:
                         yield replace(self._staged(pp, rounds), dp=dp, cp=cp, mp=mp, ep=ep)
 
     def other_shards(self, new: Parallelism) -> list[int]:
-        """The shard sizes to try, nearest first, where the job's leaves too much on a rank."""
+        """A few shard sizes to try, nearest first, where the job's leaves too much on a rank."""
         own = new.opt_shard
         if self.fixed.opt_shard or not isinstance(own, int):
             return []
         most = new.stage_devices if new.trainer == "graph" else new.dp
         leaner = (n for n in divisors(most)[1:] if n > own or (most % own and own < most))
-        return sorted(leaner, key=lambda n: abs(log2(n / own)))
+        by_distance = sorted(leaner, key=lambda n: abs(log2(n / own)))
+        return list(dict.fromkeys(by_distance[:2] + by_distance[-1:]))
 
     def distance(self, new: Parallelism) -> tuple[float, ...]:
         """A sort key. Of two as near, the one with the smaller share of the model comes first."""
@@ -85,7 +91,8 @@ class Space:
         if self.fixed.cp:
             return _among(self.fixed.cp, divisors(devices))
         most = max(self.own.cp, MAX_CP if self.has_known_cuts else 1)
-        return [n for n in divisors(devices) if n <= most]
+        tokens = self.tokens or self.own.cp * MAX_CP
+        return [n for n in divisors(gcd(devices, tokens)) if n <= most]
 
 
 @lru_cache(maxsize=256)

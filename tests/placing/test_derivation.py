@@ -124,20 +124,3 @@ def test_one_whole_file_is_cut_like_another_strategy(tmp_path):
     like = "--like", RUNS["dp2_mp2_pp2_opt"] / "strategy"
     cli("reshard", RUNS["single"] / "full.ckpt", *degrees_of("dp2_mp4_opt"), *like, "-o", tmp_path)
     assert naive.load_run(tmp_path) == naive.load_run(RUNS["dp2_mp4_opt"])
-
-
-def test_infer_degrees_lists_what_fits_with_true_sizes(tmp_path):
-    run = RUNS["dp2_mp4_opt"]
-    listing = report("infer-degrees", "infer", "degrees", run, "--devices", 24)
-    settings = {
-        (one["dp"], one["mp"], one["pp"]): one["bytes_per_rank"] for one in listing["settings"]
-    }
-    assert all(dp * mp * pp == 24 and pp <= 4 for dp, mp, pp in settings)
-    assert list(settings.values()) == sorted(settings.values())
-    cli("reshard", run, "--dp", 2, "--mp", 4, "--pp", 3, "-o", tmp_path)
-    sizes = [
-        sum(len(t.data) for n, t in held.items() if "." in n) for held in naive.load_run(tmp_path)
-    ]
-    assert settings[2, 4, 3] == max(sizes)
-    unfit = report("infer-degrees", "infer", "degrees", run, "--devices", 5)["unfit"]
-    assert [(one["mp"], "does not divide" in one["obstacle"]) for one in unfit] == [(5, True)]

@@ -15,6 +15,7 @@ def model_of(name):
     return name.split("_")[0], "tied" in name, "tiny" in name
 
 
+SAVED_BY = "--config", yaml_of("graph")
 PAIRS = [(a, b) for a, b in itertools.product(JOBS, repeat=2) if model_of(a) == model_of(b)]
 
 
@@ -75,8 +76,8 @@ def test_another_models_yaml_is_refused_as_the_target(tmp_path):
         (["--dp", 2, "--cp", 4], "ep 8 does not divide dp × mp"),
         (["--offset", "[1,0]"], "adds up to 1"),
         (["--pp", 2, "--offset", "[1,0,-1]"], "one for each stage"),
-        (["--offset", '["a"]'], "expected a list"),
-        (["--offset", "[[1],2]"], "expected a list"),
+        (["--offset", '["a"]'], "a list of whole numbers"),
+        (["--offset", "[[1],2]"], "a list of whole numbers"),
         (["--interleave", 2], "more than one stage"),
         (["--pp", 4, "--interleave", 2], "cannot fill"),
         (["--dp", 8, "--devices", 16], "--devices is 16"),
@@ -91,7 +92,7 @@ def test_a_dense_model_has_no_ep_and_whole_heads(tmp_path):
     fails("reshard", source, "--ep", 2, *output, saying="holds experts")
     job = "--config", yaml_of("qwen3_dp2_mp4")
     fails("reshard", source, *job, "--mp", 8, *output, saying="4 KV heads")
-    assert "4 KV heads" in cli("reshard", source, "--mp", 8, *output).said
+    fails("reshard", source, "--mp", 8, *output, saying="4 KV heads")
 
 
 def test_two_readings_stop_a_reshard_until_a_yaml_settles_them(tmp_path):
@@ -121,7 +122,7 @@ def test_the_graph_save_takes_the_compilers_slices(tmp_path):
     target = "deepseek_tiny_dp4_ep4_opt"
     for number, how in enumerate((["--to", yaml_of(target)], flags_of(yaml_of(target)))):
         out = tmp_path / str(number)
-        cli("reshard", SAVES["graph"], *how, "--as", "safetensors", "-o", out)
+        cli("reshard", SAVES["graph"], *SAVED_BY, *how, "--as", "safetensors", "-o", out)
         assert stratckpt.diff(out, strategy(target)).verdict == "loads"
         assert stratckpt.diff_values(out, SAVES["graph"]).equal
 
@@ -162,7 +163,8 @@ def test_counters_are_translated_between_the_trainers(tmp_path):
     wanted = {"step_num": 120, "epoch_num": 120, "global_step": 120, "global_batch_size": 32}
     assert document(graph, "common").items() >= wanted.items()
     assert not document(graph, "common").get("consumed_samples")
-    cli("reshard", SAVES["graph"], "--to", yaml_of("pynative16"), "--devices", 4, "-o", pynative)
+    target = "--to", yaml_of("pynative16"), "--devices", 4
+    cli("reshard", SAVES["graph"], *SAVED_BY, *target, "-o", pynative)
     wanted = {"global_step": 120, "consumed_samples": 480}
     assert document(pynative, "common").items() >= wanted.items()
 
