@@ -15,6 +15,7 @@ from stratckpt.forms.saves import FileName
 from stratckpt.jobs import keys
 from stratckpt.jobs.job import Job
 from stratckpt.options import Reading
+from stratckpt.origin.facts import Origin
 from stratckpt.risks import Risk
 from stratckpt.storage.location import locate
 
@@ -24,22 +25,29 @@ _FIRST_STEP = "data_skip_from_step"
 """Our own note of the step that the job loads, which outlasts that save. MindFormers ignores it."""
 
 
+def samples_to_skip(origin: Origin, job: Job | None, accepted: Collection[Risk]) -> int:
+    """How far ahead of its steps the data is to be, when `job` resumes from a save.
+
+    That is as far as in the launch that saved it, unless `job` names a new place in the data.
+    """
+    saved, position = origin.job or job, origin.position
+    wanted, before = _first_batch(job), _first_batch(saved)
+    # A job that loads nothing says where the run once began, which its saves have gone past.
+    if job and wanted not in (None, before) and (before is None or job.resumes):
+        return (wanted or 0) * _batch_size(job) - (position.samples or 0)
+    return skipped_samples(saved, position.batch_size, accepted)
+
+
 def skipped_samples(job: Job | None, batch_size: int | None, accepted: Collection[Risk]) -> int:
     """How far the data of a job's launch ran ahead of its steps. It is negative if behind."""
-    if job is None or job.trainer != "graph":
+    if job is None or (first_batch := _first_batch(job)) is None:
         return 0
     config = job.config
-    key = _FROM_THE_START if config.switch(_FROM_THE_START) else DATA_SKIP
-    if not config.get(key):
-        return 0
-    if (
-        not batch_size or config.get(_FIRST_STEP) is not None
-    ):  # It may load a save of another batch.
-        batch_size = job.batch_size(job.degrees(None))
-    first_batch = config.count(DATA_SKIP) if key == DATA_SKIP else 0
+    if not batch_size or config.get(_FIRST_STEP) is not None:
+        batch_size = _batch_size(job)  # A job that we wrote may load a save of another batch.
     if (first_step := _first_step(job, batch_size)) is None:
         problem = config.problem(
-            key,
+            DATA_SKIP if first_batch else _FROM_THE_START,
             "the job skipped data, but how much depends on the step that it loaded, which is lost",
             f"add `{_FIRST_STEP}: STEP` beside it, with that step",
         )
@@ -78,6 +86,17 @@ def cleared_keys(job: Job) -> keys.Keys:
     """The keys that make a job's data go on from the step that it loads."""
     stated = (key for key in (DATA_SKIP, _FROM_THE_START, _FIRST_STEP) if job.config.get(key))
     return dict.fromkeys(stated)
+
+
+def _first_batch(job: Job | None) -> int | None:
+    """The batch at which a job starts reading. None where that follows the step which it loads."""
+    if job is None or job.trainer != "graph":
+        return None
+    return 0 if job.config.switch(_FROM_THE_START) else job.config.count(DATA_SKIP, 0, 0) or None
+
+
+def _batch_size(job: Job) -> int:
+    return job.batch_size(job.degrees(job.stated.devices))
 
 
 def _first_step(job: Job, batch_size: int) -> int | None:
