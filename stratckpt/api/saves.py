@@ -4,7 +4,7 @@ from stratckpt.api import DEFAULTS, SILENT
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.options import Reading, StrPath
 from stratckpt.progress import Progress
-from stratckpt.results.saves import SavedStep, Statistics
+from stratckpt.results.saves import Diagnosis, Pruned, SavedStep, Statistics
 from stratckpt.storage.location import locate
 from stratckpt.workflows import command
 
@@ -31,3 +31,35 @@ def statistics(
     from stratckpt.workflows.statistics import statistics
 
     return statistics(locate(run), param, reading, Workers(memory, jobs), progress)
+
+
+@command
+def diagnose(
+    run: StrPath,
+    *,
+    param: str | None = None,
+    reading: Reading = DEFAULTS,
+    jobs: int | None = None,
+    memory: int | None = None,
+    progress: Progress = SILENT,
+) -> Diagnosis:
+    """What `show --steps --stats` prints: each save's norm, and where training went wrong."""
+    from stratckpt.workflows.diagnosis import diagnose
+
+    return diagnose(locate(run), param, reading, Workers(memory, jobs), progress)
+
+
+@command
+def prune(
+    run: StrPath,
+    *,
+    keep_last: int | None = None,
+    keep_every: int | None = None,
+    yes: bool = False,
+    reading: Reading = DEFAULTS,
+    progress: Progress = SILENT,
+) -> Pruned:
+    """Thin a run's saves across its launches. Nothing is removed without `yes`."""
+    from stratckpt.workflows.prune import Policy, prune
+
+    return prune(locate(run), Policy(keep_last, keep_every), reading, progress, yes=yes)

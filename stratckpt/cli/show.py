@@ -12,6 +12,8 @@ from stratckpt.options import Reading
 if TYPE_CHECKING:
     from stratckpt.results.summary import Summary
 
+NOT_SOUND = 1
+
 
 @with_groups(reading=options.header_options)
 def show(
@@ -38,6 +40,9 @@ def show(
     A layout such as `4×1 opt 2` cuts dim 0 in four and leaves dim 1 whole; the optimizer then cuts
     dim 0 in two again, among replicas.
 
+    With --steps and --stats together, it reads every save, and names the first that is not finite.
+    --stats exits 1 on a NaN or an infinity.
+
     `stratckpt show output --param 'layers.0.*'`
     """
     from stratckpt.api import inspecting as api
@@ -45,13 +50,12 @@ def show(
     from stratckpt.report.summary import print_rank, print_summary
     from stratckpt.storage.location import noting_inputs
 
-    if steps and stats:
-        raise typer.BadParameter("give --steps or --stats, not both")
-    if steps:
-        _show_steps(source, reading, as_json=output_format is Format.JSON)
-        return
+    as_json = output_format is Format.JSON
     if stats:
-        _show_statistics(source, param, reading, as_json=output_format is Format.JSON)
+        is_sound = (_show_diagnosis if steps else _show_statistics)(source, param, reading, as_json)
+        raise typer.Exit(0 if is_sound else NOT_SOUND)
+    if steps:
+        _show_steps(source, reading, as_json)
         return
     # A summary has shards, which the drawing needs, only for tensors that a glob selects.
     glob = param or ("*" if svg else None)
@@ -61,7 +65,7 @@ def show(
             _save_drawing(summary, svg, force=force)
     if svg == "-":
         return
-    if output_format is Format.JSON:
+    if as_json:
         print_json(fields_of(summary))
     elif rank is not None:
         print_rank(summary, verbose=verbose)
@@ -73,7 +77,7 @@ def show(
         print_summary(summary, verbose=verbose)
 
 
-def _show_steps(source: str, reading: Reading, *, as_json: bool) -> None:
+def _show_steps(source: str, reading: Reading, as_json: bool) -> None:
     from stratckpt.api import saves as api
     from stratckpt.report.console import print_json
     from stratckpt.report.inspection import print_steps
@@ -85,7 +89,7 @@ def _show_steps(source: str, reading: Reading, *, as_json: bool) -> None:
         print_steps(steps)
 
 
-def _show_statistics(source: str, param: str | None, reading: Reading, *, as_json: bool) -> None:
+def _show_statistics(source: str, param: str | None, reading: Reading, as_json: bool) -> bool:
     from stratckpt.api import saves as api
     from stratckpt.report.console import fields_of, print_json
     from stratckpt.report.inspection import print_statistics
@@ -97,6 +101,22 @@ def _show_statistics(source: str, param: str | None, reading: Reading, *, as_jso
         print_json(fields_of(found))
     else:
         print_statistics(found)
+    return found.ok
+
+
+def _show_diagnosis(source: str, param: str | None, reading: Reading, as_json: bool) -> bool:
+    from stratckpt.api import saves as api
+    from stratckpt.report.console import fields_of, print_json
+    from stratckpt.report.inspection import print_diagnosis
+    from stratckpt.report.progress import progress_bar
+
+    with progress_bar() as progress:
+        found = api.diagnose(source, param=param, reading=reading, progress=progress)
+    if as_json:
+        print_json(fields_of(found))
+    else:
+        print_diagnosis(found)
+    return found.first_bad is None
 
 
 def _save_drawing(summary: "Summary", name: str, *, force: bool) -> None:

@@ -1,13 +1,11 @@
 """What stratckpt must know of one kind of folder, to read it and to write it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from stratckpt.checkpoint.counters import read_counter
 from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.errors import warn
 from stratckpt.findings import Problem
 from stratckpt.forms.stored import Series, WholeSave
 from stratckpt.jobs.loading import Loading
@@ -17,8 +15,10 @@ from stratckpt.planning.plan import Plan
 from stratckpt.planning.targeting import Assignment
 from stratckpt.record.occupants import Occupants
 from stratckpt.results import FormName
+from stratckpt.risks import Risk
+from stratckpt.storage.listing import files_in
 from stratckpt.storage.location import Location
-from stratckpt.text import some
+from stratckpt.weights.files import SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,16 @@ class Request:
     """What an output is to hold."""
 
     source: Checkpoint
-    """After any views."""
+    """The tensors to write, after any views."""
     assignment: Assignment
     form: FormName
     remove_redundancy: bool = False
     part_bytes: int | None = None
+    accepted: Collection[Risk] = ()
+    stated_counters: Collection[str] = ()
+    """Those that the user gave, and so vouches for."""
+    may_resume: bool = True
+    """False where no trainer is promised anything, so that counters need not be complete."""
 
 
 class Form(ABC):
@@ -44,6 +49,8 @@ class Form(ABC):
     """The trainers that load it. With none it is a model folder: no optimizer state, no job."""
     loading: Loading | None = None
     """How a job's YAML says to load it. None if no job.yaml is written for it."""
+    is_adapter = False
+    """Whether it holds an adapter for a model, and not the model."""
     is_sharded = False
     """Whether it holds ranks' shards, as opposed to whole tensors."""
     can_drop_redundancy = False
@@ -80,11 +87,12 @@ class Form(ABC):
 
     @abstractmethod
     def recognises(self, path: Location) -> bool:
-        """Asked in the order of `registry.FORMS`, so it need not rule out the forms before it."""
+        """Whether a path is of this form. Those before it in `registry.FORMS` are asked first."""
 
     def series(self, path: Location, reading: Reading) -> Sequence[Series]:
         """Its saves by launch, the first launch first. By default, the one that `open` reads."""
-        return [Series([WholeSave(path, partial(self.open, path, reading), tuple)])]
+        opener, files = partial(self.open, path, reading), partial(files_in, path, SUFFIXES)
+        return [Series([WholeSave(path, opener, files)])]
 
     def open(self, path: Location, reading: Reading) -> Checkpoint:
         """Read the headers of a folder that holds one save. Other forms override `series`."""
@@ -108,9 +116,6 @@ class Form(ABC):
         """Whether a file says what its folder holds, so that checking it checks the folder."""
         return False
 
-    def weight_paths(self, path: Location, reading: Reading) -> Sequence[Location]:
-        return self.series(path, reading)[-1].saves[0].files()
-
     def resume_problems(self, path: Location, checkpoint: Checkpoint) -> Iterable[Problem]:
         """What would spoil a trainer's resume, though stratckpt can read every tensor."""
         return ()
@@ -128,7 +133,8 @@ class Form(ABC):
     # Writing.
 
     @abstractmethod
-    def plan(self, request: Request) -> Plan: ...
+    def plan(self, request: Request) -> Plan:
+        """Lay out the output's files. Raises if they could not hold what a resume needs."""
 
     def load_path(self, root: Location) -> Location:
         """The part of an output that a loader is given."""
@@ -141,18 +147,3 @@ class Form(ABC):
     def with_suffix(self, file: Location, suffix: str) -> bytes | None:
         """A file of this form that names weight files, for when those get another suffix."""
         return None
-
-
-def note_left_out(names: Sequence[str]) -> None:
-    if names:
-        warn(f"leaving out {some(names, 8)}, which the source has and the output cannot hold")
-
-
-def note_only_tensors(source: Checkpoint) -> None:
-    """Name what a resume from Checkpoint 2.0 would read, for a form that holds only tensors."""
-    figures = (
-        f"{name} ({value})"
-        for name, value in source.extras.items()
-        if value != read_counter(source, name)
-    )
-    note_left_out([*figures, *(path.name for path in source.side_files)])

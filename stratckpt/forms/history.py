@@ -42,6 +42,7 @@ class History:
         others.pop(root.resolve(), None)
         self._places = [Place(root, reading, is_root=True)]
         self._places += [Place(path, reading, is_root=False) for path in others.values()]
+        self.place = self._places[0]
         self._lineage = Lineage(self._places, self.is_whole)
         self._flaws: dict[Save, Problem | None] = {}
         self._opened: tuple[Save, Checkpoint] | None = None
@@ -167,7 +168,7 @@ class History:
         """Refuse a run in which nothing is saved, saying what it holds instead."""
         if self._found:
             return
-        for absence in self._places[0].by_hand.absences:
+        for absence in self.place.by_hand.absences:
             raise absence
         if self.launches:
             hint = "wait until training has saved a step"

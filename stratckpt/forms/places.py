@@ -133,11 +133,12 @@ class Place:
         records = zip(folders, each(read_launch, list(folders.values()), path), strict=True)
         self.launches: dict[int, Launch] = {n: record for n, record in records if record}
         self.launched = {n: RunFolder(folders[n], self, n) for n in self.launches}
-        self.copies = {
+        self.starts = {
             n: RunFolder(folders[n] / START, self, n, record.loaded)
             for n, record in self.launches.items()
-            if record.loaded
         }
+        """What `resume` resharded for each launch: a save, or a first launch's weights."""
+        self.copies = {n: start for n, start in self.starts.items() if start.copy_of}
 
     @property
     def folders(self) -> list[RunFolder]:

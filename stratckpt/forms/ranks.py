@@ -1,19 +1,19 @@
 """A run as training leaves it: strategy/ and checkpoint/rank_N/."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from pathlib import PurePosixPath
-from typing import Any
 
 from stratckpt.checkpoint.checks.resuming import lacking_ranks
 from stratckpt.checkpoint.model import Checkpoint, Step
-from stratckpt.findings import Fault, FormatError, Problem
-from stratckpt.forms.form import Form, Request, note_only_tensors
+from stratckpt.findings import Fault, Problem
+from stratckpt.forms import meta
+from stratckpt.forms.form import Form, Request
 from stratckpt.forms.launches import RECORD
+from stratckpt.forms.meta import META_FILE
 from stratckpt.forms.restarts import by_launch
+from stratckpt.forms.resuming import require_counters, side_documents
 from stratckpt.forms.saves import WEIGHTS_FOLDER, FileName
 from stratckpt.forms.shards import STRATEGY_FILE, Shards
 from stratckpt.forms.stored import NoSavesError, Series
@@ -23,7 +23,6 @@ from stratckpt.planning.plan import OutputFile, Plan, Task, contents_for
 from stratckpt.planning.targeting import Assignment
 from stratckpt.record.occupants import Occupants
 from stratckpt.results import FormName
-from stratckpt.storage.documents import not_json, read_document
 from stratckpt.storage.listing import each, files_in
 from stratckpt.storage.location import Location, locate
 from stratckpt.strategy.loading import STRATEGY_FOLDER
@@ -34,8 +33,6 @@ from stratckpt.weights.index import WeightFormat
 from stratckpt.weights.safetensors import REDUNDANCY_KEY
 
 NETWORK_FOLDER = "checkpoint_network"
-META_FILE = "meta.json"
-_LAST_FILE = "last_ckpt_file"
 _RANK_FOLDER = re.compile(r"rank_([0-9]{1,7})")
 
 
@@ -70,7 +67,7 @@ class Ranks(Form):
             message = "no .ckpt or .safetensors files in its rank folders"
             hint = "check that the job saved a checkpoint here"
             raise NoSavesError(Problem(message, weights, hint=hint, fault=Fault.MISSING_SHARDS))
-        last_file = partial(_last_file, next(iter(folders.values())))
+        last_file = partial(meta.last_file, next(iter(folders.values())))
         launches = by_launch(folders, dict(zip(folders, listings, strict=True)), last_file)
         strategy = self.strategy_path(path, reading)
         is_one_job = (weights.absolute().parent / RECORD).is_file()
@@ -94,7 +91,7 @@ class Ranks(Form):
         yield from _without_a_common_step(shards)
         yield from lacking_ranks(checkpoint)
         metas = [folder / META_FILE for folder in rank_folders(shards.folder).values()]
-        yield from filter(None, each(_meta_problem, metas, path))
+        yield from filter(None, each(meta.problem_in, metas, path))
 
     def why_not_loaded(
         self, load_path: Location, checkpoint: Checkpoint, file_name: str | None = None
@@ -111,7 +108,7 @@ class Ranks(Form):
         if file_name:
             named = FileName.of(Location() / file_name)
             return None if named._replace(rank=0) in own else f"it resumes from {file_name}"
-        lasts = [last for last in each(_last_file, list(folders.values()), weights) if last]
+        lasts = [last for last in each(meta.last_file, list(folders.values()), weights) if last]
         if not lasts:
             is_alone = len(self.shards(weights, Reading()).groups) == 1
             return None if is_alone else f"with no {META_FILE}, it goes by the files' times"
@@ -121,8 +118,9 @@ class Ranks(Form):
         return f"{META_FILE} leads it to step {lowest.step} of restart {lowest.restart}"
 
     def plan(self, request: Request) -> Plan:
-        note_only_tensors(request.source)
-        return _plan(request.source, request.assignment, SUFFIXES[f".{request.form}"])
+        require_counters(request, self)
+        plan = _plan(request.source, request.assignment, SUFFIXES[f".{request.form}"])
+        return replace(plan, opening={**side_documents(request), **plan.opening})
 
     def load_path(self, root: Location) -> Location:
         return root / WEIGHTS_FOLDER
@@ -143,12 +141,7 @@ class Ranks(Form):
         return Occupants(*([path.relative_to(root) for path in found] for found in (same, others)))
 
     def with_suffix(self, file: Location, suffix: str) -> bytes | None:
-        if file.name != META_FILE:
-            return None
-        meta = _read_meta(file)
-        if isinstance(meta, dict) and isinstance(name := meta.get(_LAST_FILE), str):
-            meta[_LAST_FILE] = name.rpartition(".")[0] + suffix
-        return _encoded_meta(meta)
+        return meta.with_suffix(file, suffix) if file.name == META_FILE else None
 
 
 def rank_of_folder(folder: Location) -> int | None:
@@ -184,15 +177,6 @@ def _weight_names(folder: Location) -> list[str]:
     return sorted(name for name in files if name.lower().endswith(suffixes))
 
 
-def _last_file(folder: Location) -> FileName | None:
-    """The file that a rank wrote last, if its meta.json says."""
-    with suppress(FormatError, FileNotFoundError):
-        meta = _read_meta(folder / META_FILE)
-        if isinstance(meta, dict) and isinstance(name := meta.get(_LAST_FILE), str):
-            return FileName.of_stem(PurePosixPath(name).stem)
-    return None
-
-
 def _without_a_common_step(shards: Shards) -> Iterator[Problem]:
     ranks = {rank for group in shards.groups for rank in group.names}
     usual = max(shards.groups, key=lambda group: len(group.names))
@@ -207,40 +191,6 @@ def _without_a_common_step(shards: Shards) -> Iterator[Problem]:
         )
 
 
-def _read_meta(path: Location) -> Any:
-    """Parse a meta.json. It may have lone surrogates, for a file name that is not UTF-8."""
-    try:
-        return json.loads(read_document(path))
-    except (ValueError, RecursionError) as error:
-        raise not_json(error, path) from None
-
-
-def _encoded_meta(meta: object) -> bytes:
-    return json.dumps(meta, separators=(",", ":")).encode()
-
-
-def _meta_problem(path: Location) -> Problem | None:
-    def problem(message: str) -> Problem:
-        hint = "make it name the rank's latest file, with that file's epoch and step"
-        return Problem(message, path, hint=hint, fault=Fault.STALE_META)
-
-    if not path.is_file():
-        return None
-    try:
-        meta = _read_meta(path)
-    except FormatError as error:
-        return problem(error.message)
-    if not isinstance(meta, dict) or not isinstance(name := meta.get(_LAST_FILE), str):
-        return problem(f"it has no {_LAST_FILE}")
-    file = path.parent / PurePosixPath(name).name
-    if file not in path.parent.files():
-        return problem(f"it names {name}, which is not in its folder")
-    step, stated = FileName.of(file).step, (meta.get("last_epoch"), meta.get("last_step"))
-    if step and stated != step:
-        return problem(f"it has epoch {stated[0]} and step {stated[1]}, but names {name}")
-    return None
-
-
 def _plan(source: Checkpoint, assignment: Assignment, file_format: WeightFormat) -> Plan:
     target = assignment.strategy
     strategies = {n: encode_strategy(stage.as_file()) for n, stage in target.stages.items()}
@@ -249,9 +199,8 @@ def _plan(source: Checkpoint, assignment: Assignment, file_format: WeightFormat)
     for stage, rank, file in rank_files(source, assignment, file_format):
         name = f"{source.prefix}_rank_{rank}-{step}.{file_format}"
         folder = f"{WEIGHTS_FOLDER}/rank_{rank}"
-        meta = {"last_epoch": step.epoch, "last_step": step.step, _LAST_FILE: name}
         documents = {_strategy_name(rank): strategies[stage]} if strategies else {}
-        documents[f"{folder}/{META_FILE}"] = _encoded_meta(meta)
+        documents[f"{folder}/{META_FILE}"] = meta.encoded(name, step)
         tasks.append(Task(rank, (file._replace(name=f"{folder}/{name}"),), documents, stage))
     return Plan(tasks, {_strategy_name(target.ranks(n)[0]): data for n, data in strategies.items()})
 

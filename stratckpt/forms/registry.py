@@ -6,6 +6,7 @@ from stratckpt.forms.checkpoint2 import Checkpoint2
 from stratckpt.forms.form import Form, Request
 from stratckpt.forms.huggingface import HuggingFace
 from stratckpt.forms.launches import RECORD, launch_folders
+from stratckpt.forms.peft import Peft
 from stratckpt.forms.ranks import Ranks
 from stratckpt.forms.single import Single
 from stratckpt.forms.unified import Unified
@@ -23,7 +24,7 @@ from stratckpt.weights.kinds import PYTORCH_SUFFIXES, kind_of_file
 SINGLE = Single()
 _RANKS, _UNIFIED, _HUGGINGFACE = Ranks("safetensors"), Unified(), HuggingFace()
 _CHECKPOINT2 = Checkpoint2()
-FORMS: tuple[Form, ...] = (_RANKS, _UNIFIED, _HUGGINGFACE, _CHECKPOINT2, SINGLE)
+FORMS: tuple[Form, ...] = (_RANKS, _UNIFIED, _HUGGINGFACE, Peft(), _CHECKPOINT2, SINGLE)
 """In the order in which a folder is tried."""
 _BY_NAME = {form.name: form for form in (*FORMS, Ranks("ckpt")) if form is not SINGLE}
 
@@ -104,9 +105,11 @@ def is_strategy_alone(path: Location) -> bool:
 
 
 def occupants(root: Location, request: Request, plan: Plan) -> Occupants:
-    """Files in an output folder of the output's own form, or of one that is recognised first."""
-    last = [type(form) for form in FORMS].index(type(form_named(request.form)))
-    found = [form.occupants(root, request, plan) for form in FORMS[: last + 1]]
+    """Files in an output folder of the output's own form, or of one that would be read first."""
+    own = form_named(request.form)
+    last = [type(form) for form in FORMS].index(type(own))
+    rivals = (f for n, f in enumerate(FORMS) if n <= last or (f.is_sharded and own.is_sharded))
+    found = [form.occupants(root, request, plan) for form in rivals]
     return Occupants(
         *({name for names in kind for name in names} for kind in zip(*found, strict=True))
     )

@@ -9,12 +9,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import starmap
 
 from stratckpt.checkpoint.assembly import assemble
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.layout import Layout
 from stratckpt.core.names import is_optimizer_state
 from stratckpt.findings import Fault, FormatError, Problem
+from stratckpt.forms import meta
 from stratckpt.forms.restarts import LaunchFiles, position_of
 from stratckpt.forms.saves import FileGroup
 from stratckpt.forms.stored import Position, Series, StoredSave
@@ -143,6 +145,15 @@ class RankSave(StoredSave):
     @property
     def strategy(self) -> Location | None:
         return self._shards.strategy_path
+
+    def pointers(self, successor: StoredSave | None) -> dict[Location, bytes | None]:
+        following = successor._group.candidates if isinstance(successor, RankSave) else {}
+        found: dict[Location, bytes | None] = {}
+        for rank, [(path, name), *_] in self._group.candidates.items():
+            if meta.last_file(path.parent) == name:
+                named = ((p.name, n.step) for p, n in following.get(rank, ()) if n.step)
+                found[path.parent / meta.META_FILE] = next(starmap(meta.encoded, named), None)
+        return found
 
 
 def _devices(groups: Sequence[FileGroup]) -> int:

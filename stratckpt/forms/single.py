@@ -13,9 +13,10 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.findings import Fault, FormatError, Problem
 from stratckpt.forms import parts
 from stratckpt.forms.checkpoint2.files import saving_ranks
-from stratckpt.forms.form import Form, Request, note_only_tensors
+from stratckpt.forms.form import Form, Request
 from stratckpt.forms.ranks import rank_folders, rank_of_folder, strategy_folder_for
 from stratckpt.forms.restarts import by_launch
+from stratckpt.forms.resuming import note_side_files
 from stratckpt.forms.saves import FileGroup, FileName, grouped
 from stratckpt.forms.shards import Shards
 from stratckpt.forms.stored import Series, WholeSave
@@ -84,7 +85,7 @@ class Single(Form):
         self, request: Request, name: str = "-", metadata: Mapping[str, str] | None = None
     ) -> Plan:
         """Plan the one file, whose whole path is `name`."""
-        note_only_tensors(request.source)
+        note_side_files(request.source)
         file_format = SUFFIXES[f".{request.form}"]
         contents = contents_for(
             request.source, file_format, request.assignment.entries[0], metadata=metadata

@@ -119,6 +119,13 @@ class StoredSave(ABC):
         """A sign that it was never finished, other than the shards that `checkpoint` lacks."""
         return None
 
+    def pointers(self, successor: "StoredSave | None") -> Mapping[Location, bytes | None]:
+        """The files that name it as the latest save, each as it would name `successor` instead.
+
+        None stands for no file.
+        """
+        return {}
+
     def __str__(self) -> str:
         if self.position and self.position.global_step:
             return f"global step {self.position.global_step}"

@@ -3,13 +3,13 @@
 import heapq
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import orjson
 
 from stratckpt.checkpoint.counters import BATCH_SIZE
 from stratckpt.checkpoint.model import Checkpoint, Tensor
-from stratckpt.errors import warn
-from stratckpt.forms.form import Form, Request, note_only_tensors
+from stratckpt.forms.form import Form, Request
 from stratckpt.forms.parts import (
     HYPER_PARAMETERS,
     NAME_MAP,
@@ -17,6 +17,7 @@ from stratckpt.forms.parts import (
     as_unsharded,
     open_parts,
 )
+from stratckpt.forms.resuming import require_counters, side_documents
 from stratckpt.jobs.loading import UNIFIED
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Entry, OutputFile, Plan, Task, contents_for
@@ -25,7 +26,6 @@ from stratckpt.storage.location import Location
 
 PART_BYTES = 3 << 30
 _OWN_FILE = re.compile(rf"(part[0-9]+|{HYPER_PARAMETERS})\.safetensors|{NAME_MAP}")
-_NEEDED_TO_RESUME = ("epoch_num", "step_num", "loss_scale", BATCH_SIZE)
 
 
 class Unified(Form):
@@ -33,7 +33,7 @@ class Unified(Form):
     title = UNIFIED_TITLE
     trainers = ("graph",)
     loading = UNIFIED
-    needed_counters = _NEEDED_TO_RESUME
+    needed_counters = ("epoch_num", "step_num", "loss_scale", BATCH_SIZE)
 
     def recognises(self, path: Location) -> bool:
         return (path / NAME_MAP).is_file()
@@ -42,12 +42,14 @@ class Unified(Form):
         return as_unsharded(open_parts(path), reading)
 
     def plan(self, request: Request) -> Plan:
-        note_only_tensors(request.source)
-        entries = request.assignment.entries[0]
-        return _plan(request.source, entries, request.part_bytes or PART_BYTES)
+        source, entries = request.source, request.assignment.entries[0]
+        is_counted = any(name in source.tensors for name in self.needed_counters)
+        require_counters(request, self, self.needed_counters if is_counted else ())
+        plan = _plan(source, entries, request.part_bytes or PART_BYTES)
+        return replace(plan, opening={**side_documents(request), **plan.opening})
 
     def occupants(self, root: Location, request: Request, plan: Plan) -> Occupants:
-        """The folder holds one save, whose index the output would replace or be hidden by."""
+        """The folder's one save, whose index the output would replace or be hidden by."""
         found = [path.name for path in root.files() if _OWN_FILE.fullmatch(path.name)]
         if not self.recognises(root):
             return Occupants()
@@ -55,7 +57,7 @@ class Unified(Form):
 
 
 def is_hyper_parameter(tensor: Tensor, source: Checkpoint) -> bool:
-    """MindSpore loads all of hyper_param, but from the parts only what a strategy lists."""
+    """Whether a tensor goes to hyper_param. From the parts, only a strategy's own are loaded."""
     if source.strategy and source.strategy.parameters:
         return not any(stored.has_layout for stored in tensor.stored)
     files = (file for one in tensor.stored for p in one.placements for file in p.files if file)
@@ -65,12 +67,6 @@ def is_hyper_parameter(tensor: Tensor, source: Checkpoint) -> bool:
 def _plan(source: Checkpoint, entries: Sequence[Entry], part_bytes: int) -> Plan:
     unlisted = [entry for entry in entries if is_hyper_parameter(entry.tensor, source)]
     weights = [entry for entry in entries if not is_hyper_parameter(entry.tensor, source)]
-    absent = [name for name in _NEEDED_TO_RESUME if name not in source.tensors]
-    if 0 < len(absent) < len(_NEEDED_TO_RESUME):
-        warn(
-            f"to resume training from this folder MindFormers needs {', '.join(absent)}, which the "
-            "source lacks; --global-batch-size and --counter NAME=VALUE add them"
-        )
     hyper = OutputFile(
         f"{HYPER_PARAMETERS}.safetensors", contents_for(source, "safetensors", unlisted)
     )
@@ -90,7 +86,7 @@ def _plan(source: Checkpoint, entries: Sequence[Entry], part_bytes: int) -> Plan
 
 
 def _balanced(entries: Sequence[Entry], part_bytes: int) -> list[list[Entry]]:
-    """The largest tensor left goes to the smallest part."""
+    """Deal tensors into parts of similar size: the largest left goes to the smallest part."""
     total = sum(entry.tensor.nbytes for entry in entries)
     parts: list[list[Entry]] = [
         [] for _ in range(max(1, min(len(entries), -(-total // part_bytes))))

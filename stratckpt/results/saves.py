@@ -12,12 +12,12 @@ class TensorStatistics:
     dtype: str
     shape: tuple[int, ...]
     min: float | None
-    """This and the next three are over the finite elements. None if there are none."""
+    """The least finite element, if any. The next three are over the finite elements too."""
     max: float | None
     mean: float | None
     norm: float
     nan: int
-    """How many elements are NaN."""
+    """How many elements are NaN, in the replica that has most."""
     inf: int
 
 
@@ -26,6 +26,13 @@ class Statistics:
     source: Place
     step: str | None
     tensors: tuple[TensorStatistics, ...]
+    contradicted: tuple[str, ...] = ()
+    """Tensors whose copies differ where the strategy says that they are equal."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether every value is finite, and the figures are those of every rank."""
+        return not self.contradicted and not any(one.nan or one.inf for one in self.tensors)
 
 
 @dataclass(frozen=True)

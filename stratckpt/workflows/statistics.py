@@ -1,13 +1,17 @@
 """`show --stats`: each tensor's range, norm and non-finite elements, in one streaming pass."""
 
 import threading
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import zip_longest
 from math import hypot, inf
 
 import numpy as np
 
+from stratckpt.checkpoint.arrays import as_array
 from stratckpt.checkpoint.checks.copies import CopyCheck
-from stratckpt.checkpoint.model import Tensor
+from stratckpt.checkpoint.model import Checkpoint, Placement, Tensor
 from stratckpt.checkpoint.reader import Reader
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.core import names
@@ -20,13 +24,13 @@ from stratckpt.progress import Progress
 from stratckpt.results.saves import Statistics, TensorStatistics
 from stratckpt.storage.location import Location
 from stratckpt.text import some
-from stratckpt.weights import numbers
+from stratckpt.weights import finite, numbers
 from stratckpt.weights.numbers import Array
 
 
 @dataclass
 class _Tally:
-    """Of the finite elements, but for the last two."""
+    """Running figures of the finite elements, and counts of the others."""
 
     count: int = 0
     least: float = inf
@@ -65,39 +69,84 @@ def statistics(
     path: Location, glob: str | None, reading: Reading, workers: Workers, progress: Progress
 ) -> Statistics:
     run = open_run(path, reading)
+    tensors = selected(run, glob)
+    contradicted: tuple[str, ...] = ()
+    if reading.replicas != "first":
+        check = CopyCheck(run, workers, every_byte=reading.replicas == "full")
+        problems = check.problems(tensors, progress)
+        contradicted = tuple(p.item for p in problems if p.fault is not Fault.PER_RANK_STATE)
+    found = measure(run, tensors, reading, workers, progress)
+    return Statistics(path.public, str(run.step) if run.step else None, found, contradicted)
+
+
+def selected(run: Checkpoint, glob: str | None) -> list[Tensor]:
+    """The tensors that `--param` selects, in the order of their names."""
     if glob is not None:
         names.require_match(glob, run.tensors, "--param")
     chosen = [n for n in run.tensors if glob is None or names.selects(glob, n, run.names)]
-    tensors = [
-        run.tensors[name].from_first_copies() for name in sorted(chosen, key=names.natural_order)
-    ]
+    tensors = [run.tensors[name] for name in sorted(chosen, key=names.natural_order)]
     if packed := [tensor.name for tensor in tensors if not numbers.is_decodable(tensor.dtype)]:
         warn(f"leaving out tensors whose values are packed into parts of bytes: {some(packed)}")
-    tallies = {t: _Tally() for t in tensors if numbers.is_decodable(t.dtype)}
-    workers, turn = workers.near(path), threading.Lock()
+    return [tensor for tensor in tensors if numbers.is_decodable(tensor.dtype)]
+
+
+def measure(
+    run: Checkpoint, tensors: list[Tensor], reading: Reading, workers: Workers, progress: Progress
+) -> tuple[TensorStatistics, ...]:
+    """The figures of each tensor's first copy, with the NaNs and infinities of its worst."""
+    workers, turn = workers.near(run.path), threading.Lock()
+    firsts = {tensor: tensor.from_first_copies() for tensor in tensors}
+    later = {t: list(_later_copies(t)) for t in tensors if reading.replicas != "first"}
+    tallies = {copy: _Tally() for t in tensors for copy in (firsts[t], *later.get(t, ()))}
+    measured = set(firsts.values())
 
     def scan(reader: Reader, item: tuple[Tensor, Box]) -> None:
         tensor, band = item
-        tally = _Tally()
-        with np.errstate(all="ignore"):
-            for _, raw in numbers.chunks(reader.read(tensor, band)):
-                tally.add(_Tally.of(numbers.decode(raw, tensor.dtype)))
+        tally, data = _Tally(), reader.read_bytes(tensor, band)
+        if tensor in measured or not finite.is_finite(data, tensor.dtype):
+            with np.errstate(all="ignore"):
+                for _, raw in numbers.chunks(as_array(data, band.shape, tensor.dtype.size)):
+                    tally.add(_Tally.of(numbers.decode(raw, tensor.dtype)))
         with turn:
             tallies[tensor].add(tally)
-        progress.advance(band.size * tensor.dtype.size)
+        progress.advance(len(data))
 
-    if reading.replicas != "first":
-        check = CopyCheck(run, workers, every_byte=reading.replicas == "full")
-        problems = check.problems([run.tensors[name] for name in chosen], progress)
-        if odd := [one.item for one in problems if one.fault is not Fault.PER_RANK_STATE]:
-            warn(
-                f"the ranks' copies of {some(odd)} contradict the strategy, and these figures are "
-                "of the lowest rank's; `stratckpt validate --deep` says more"
-            )
-    progress.start("reading", sum(tensor.nbytes for tensor in tallies))
-    workers.run(scan, ((tensor, band) for tensor in tallies for band in workers.bands(tensor)))
-    found = tuple(_result(tensor, tally) for tensor, tally in tallies.items())
-    return Statistics(path.public, str(run.step) if run.step else None, found)
+    boxes = [(tensor, box) for tensor in tallies for box in _stored_boxes(tensor)]
+    progress.start("reading", sum(box.size * tensor.dtype.size for tensor, box in boxes))
+    workers.run(scan, ((t, band) for t, box in boxes for band in workers.bands(t, box)))
+    for tensor, copies in later.items():
+        first = tallies[firsts[tensor]]
+        for copy in copies:
+            first.nan = max(first.nan, tallies[copy].nan)
+            first.inf = max(first.inf, tallies[copy].inf)
+    return tuple(_result(tensor, tallies[firsts[tensor]]) for tensor in tensors)
+
+
+def _later_copies(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor as each further replica and stage stores it. Some may lack shards."""
+    if finite.can_be_non_finite(tensor.dtype):
+        first = next((one for one in tensor.placements if one.is_complete), None)
+        for placement in tensor.placements:
+            for replica in _replicas(placement)[placement is first :]:
+                yield replace(tensor, placements=(replica,))
+
+
+@lru_cache(maxsize=64)
+def _replicas(placement: Placement) -> list[Placement]:
+    """The placement with only each shard's first copy, then with its second, and so on."""
+    found = []
+    for copies in zip_longest(*placement.copies):
+        files = {copy.rank: copy.file for copy in copies if copy}
+        found.append(replace(placement, files=list(map(files.get, placement.ranks))))
+    return found
+
+
+def _stored_boxes(tensor: Tensor) -> list[Box]:
+    if not tensor.placements or tensor.placements[0].is_complete:
+        return [Box.whole(tensor.shape)]
+    [placement] = tensor.placements
+    grid = placement.layout.grid(tensor.shape)
+    return [grid.box(shard) for shard, copies in enumerate(placement.copies) if copies]
 
 
 def _result(tensor: Tensor, tally: _Tally) -> TensorStatistics:

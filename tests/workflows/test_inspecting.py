@@ -81,7 +81,9 @@ def test_statistics_are_over_the_finite_elements(tmp_path):
     tensors = {"w": values, "n": np.array([2**62, -3]), "void": np.full(2, np.nan, "<f2")}
     tensors["huge"] = np.array([3e200, -4e200])
     run = naive.save_run(tmp_path, tensors, {"w": Cut((2, 2), (-1, 0))})
-    found = {one["name"]: one for one in report("show-stats", "show", run, "--stats")["tensors"]}
+    found = {
+        one["name"]: one for one in report("show-stats", "show", run, "--stats", code=1)["tensors"]
+    }
     finite = values[np.isfinite(values)].astype(np.float64)
     figures = [found["w"][key] for key in ("min", "max", "mean", "norm", "nan", "inf")]
     expected = [finite.min(), finite.max(), finite.mean(), np.linalg.norm(finite), 3, 2]
@@ -91,7 +93,7 @@ def test_statistics_are_over_the_finite_elements(tmp_path):
     assert found["huge"]["norm"] == pytest.approx(5e200)
     assert (
         "NaN or infinity in 1 tensor at step 1_10: w"
-        in cli("show", run, "--stats", "--param", "w").out
+        in cli("show", run, "--stats", "--param", "w", code=1).out
     )
     [small] = stratckpt.statistics(run, param="w", memory=4096).tensors
     assert [small.mean, small.norm] == pytest.approx(expected[2:4], rel=1e-12)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from stratckpt.checkpoint.counters import (
-    BATCH_SIZE,
     COUNTERS,
     EXTRAS,
     GLOBAL_STEP,
@@ -16,13 +15,11 @@ from stratckpt.checkpoint.counters import (
     whole_number,
 )
 from stratckpt.checkpoint.model import Checkpoint, Step
-from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import Fault, Problem
 from stratckpt.forms.checkpoint2.files import COMMON, iteration_number
+from stratckpt.forms.resuming import STEP_COUNTERS
 from stratckpt.storage.documents import read_json
 from stratckpt.storage.location import Location
-
-NEEDED_TO_RESUME = ("epoch_num", "step_num", GLOBAL_STEP, BATCH_SIZE)
 
 
 def read_common(folder: Location) -> dict[str, Any]:
@@ -71,37 +68,16 @@ def with_common(
 
 
 def common_for(source: Checkpoint) -> dict[str, Any]:
-    """All null for a source without counters, which can only start a fresh job."""
-    if not source.tensors.keys() & COUNTERS.keys():
-        if source.has_optimizer_state:
-            warn("the source has optimizer state but no counters, so no job can resume from this")
-        return dict.fromkeys([*NEEDED_TO_RESUME, "loss_scale"])
-    counters = {name: whole_number(source, name) for name in NEEDED_TO_RESUME}
-    counters |= source.extras
-    if absent := [name for name, value in counters.items() if value is None]:
-        options = (
-            "--global-batch-size N" if name == BATCH_SIZE else f"--counter {name}=N"
-            for name in absent
-        )
-        raise StratckptError(
-            f"a resume from Checkpoint 2.0 needs {', '.join(absent)}, which the source lacks",
-            where=source.path,
-            hint=f"give the saved job's values: {' '.join(options)}",
-        )
-    if (loss_scale := read_counter(source, "loss_scale")) is None:
-        loss_scale = 1.0
-        warn(
-            "the source has no loss_scale, and the graph trainer cannot resume without one: "
-            "writing 1.0. --counter loss_scale=N gives another"
-        )
-    needed = {name: counters[name] for name in NEEDED_TO_RESUME}
-    return {**needed, "loss_scale": loss_scale, **source.extras}
+    """The common.json of an output, with null for each counter that the source lacks."""
+    counters = {name: whole_number(source, name) for name in STEP_COUNTERS}
+    return {**counters, "loss_scale": read_counter(source, "loss_scale"), **source.extras}
 
 
 def _disagreement(checkpoint: Checkpoint, other: str, common: Mapping[str, Any]) -> Problem:
     return Problem(
         f"it has global_step {common[GLOBAL_STEP]}, but {other}; a resume goes by {COMMON}",
         checkpoint.path / COMMON,
+        actual=common[GLOBAL_STEP],
         hint="check that all of the folder's files are of one save",
         fault=Fault.DOUBTFUL_STEP,
     )

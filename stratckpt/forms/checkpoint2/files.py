@@ -2,6 +2,7 @@
 
 import re
 
+from stratckpt.findings import FormatError
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.storage.documents import read_document
 from stratckpt.storage.location import Location
@@ -47,4 +48,14 @@ def iterations_in(path: Location) -> dict[int, Location]:
 
 
 def read_tracker(tracker: Location) -> str:
-    return read_document(tracker).decode("utf-8-sig", "replace").strip()
+    """The tracker's text. Empty if it is missing, or a kill came while it was being rewritten."""
+    try:
+        return read_document(tracker).decode("utf-8-sig", "replace").strip()
+    except (FileNotFoundError, FormatError):
+        return ""
+
+
+def tracked_number(tracker: Location) -> int | None:
+    """The number of the iteration that the tracker names."""
+    found = _ITERATION.fullmatch(f"iteration_{read_tracker(tracker)}")
+    return int(found[1]) if found else None

@@ -6,7 +6,7 @@ from functools import cached_property, cmp_to_key
 
 from stratckpt.checkpoint.counters import GLOBAL_STEP, SAMPLES
 from stratckpt.checkpoint.model import Checkpoint, Step
-from stratckpt.findings import Fault, FormatError, Problem
+from stratckpt.findings import Fault, Problem
 from stratckpt.forms.checkpoint2 import files
 from stratckpt.forms.checkpoint2.common import read_common, step_of
 from stratckpt.forms.checkpoint2.files import COMMON, LATEST, METADATA
@@ -67,6 +67,14 @@ class Iteration(StoredSave):
         hint = "wait until training has finished saving, or pick another --step"
         return Problem(f"it lacks {lacked}", self.path, hint=hint, fault=Fault.UNFINISHED)
 
+    def pointers(self, successor: StoredSave | None) -> dict[Location, bytes | None]:
+        tracker = self.path.parent / LATEST
+        if not tracker.is_file() or files.tracked_number(tracker) != self.number:
+            return {}
+        return {
+            tracker: b"%d" % (successor.number or 0) if isinstance(successor, Iteration) else None
+        }
+
     @property
     def _numbered_step(self) -> Step | None:
         return None if self.number is None else Step(0, self.number)
@@ -110,11 +118,7 @@ def _last_finished(
     saves: list[Iteration], tracker: Location
 ) -> tuple[Iteration | None, Problem | None]:
     """The iteration that the tracker names, or else why none can be taken."""
-    try:
-        text = files.read_tracker(tracker)
-    except (FileNotFoundError, FormatError):  # A kill while it is rewritten leaves it empty.
-        text = ""
-    number = int(text) if text.isascii() and text.isdecimal() and len(text) < 19 else None
+    text, number = files.read_tracker(tracker), files.tracked_number(tracker)
     if named := next((save for save in saves if save.number == number), None):
         return named, None
     if (tracker.absolute().parent.parent / RECORD).is_file():

@@ -19,21 +19,21 @@ from stratckpt.forms.checkpoint2 import files
 from stratckpt.forms.checkpoint2.common import common_for
 from stratckpt.forms.checkpoint2.encoding import Listed, Listing, encode_metadata
 from stratckpt.forms.checkpoint2.layouts import MODEL_ALIAS, OPTIMIZER_ALIAS
-from stratckpt.forms.form import Request, note_left_out
+from stratckpt.forms.form import Request
+from stratckpt.forms.resuming import side_documents
 from stratckpt.forms.saves import WEIGHTS_FOLDER
-from stratckpt.forms.side_files import read_small
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, contents_for
 from stratckpt.strategy.model import LayoutLookup
 
 _MODEL, _OPTIMIZER = "model", "opt"
 # A loader would put a listed learning rate over the one in the new job's YAML.
 _LEARNING_RATE = re.compile(r"(optimizer\.)?learning_rate(_group_[0-9]+)?")
-_OF_ONE_RANK = re.compile(r"rank_?[0-9]")
 
 
 class Planner:
     def __init__(self, request: Request) -> None:
         self._source = request.source
+        self._side_documents = side_documents(request)
         self._entries = request.assignment.entries
         self._target = target = request.assignment.strategy
         self._deduplicate = request.remove_redundancy
@@ -163,11 +163,7 @@ class Planner:
                 yield rank, shared[saves]
 
     def _side_files(self, folder: str) -> dict[str, bytes]:
-        """One rank's file, such as its place in the data, would be wrong for another job's."""
-        paths = self._source.side_files
-        small = read_small(path for path in paths if not _OF_ONE_RANK.search(path.name))
-        note_left_out([path.name for path in paths if path not in small])
-        documents = {f"{folder}/{path.name}": data for path, data in small.items()}
+        documents = {f"{folder}/{name}": data for name, data in self._side_documents.items()}
         if (manifest := documents.get(f"{folder}/{files.ADAPTER_MANIFEST}")) is not None:
             documents[f"{WEIGHTS_FOLDER}/{files.ADAPTER_MANIFEST}"] = manifest
         return documents
