@@ -35,7 +35,7 @@ def inspected(checkpoint: Checkpoint, reading: Reading, *, sample: bool = True) 
 
 
 def require_usable(checkpoint: Checkpoint, reading: Reading, *, in_part: bool) -> None:
-    """Raises for all that is wrong with the headers, and warns of what can be lived with."""
+    """Raise for all that is wrong with the headers, and warn of what can be lived with."""
     problems = [p for p in checkpoint.problems if not in_part or p.item or p.fault not in _GAPS]
     survivable = (*SURVIVABLE, Fault.MISSING_PARTS) if reading.allow_missing else SURVIVABLE
     absent = [p for p in problems if p.fault is Fault.MISSING_PARAMETER]
@@ -59,7 +59,7 @@ def no_tensors(path: Location) -> Problem:
 
 
 def _with_recorded_extras(checkpoint: Checkpoint) -> Checkpoint:
-    """An output's record keeps them, so they survive a form that has no place for them."""
+    """Put extras in the record, or take them from it, so that they survive any form."""
     if extras := dict(checkpoint.extras):
         return replace(checkpoint, recorded={**checkpoint.recorded, _EXTRAS: extras})
     if isinstance(kept := checkpoint.recorded.get(_EXTRAS), dict):

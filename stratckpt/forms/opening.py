@@ -6,51 +6,13 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault
 from stratckpt.forms.checking import (
-    ALLOWED_TO_BE_MISSING,
-    SURVIVABLE,
-    inspected,
-    no_tensors,
     require_usable,
 )
 from stratckpt.forms.history import History
-from stratckpt.forms.registry import (
-    FORMS,
-    SINGLE,
-    form_named,
-    form_of,
-    has_weights,
-    is_run,
-    is_strategy_alone,
-    occupants,
-    require_form,
-    saved_ranks,
-    with_suffix,
-)
 from stratckpt.options import Reading
 from stratckpt.record.unfinished import unfinished_problem
 from stratckpt.storage.location import Location
 from stratckpt.weights.files import SUFFIXES
-
-__all__ = [
-    "ALLOWED_TO_BE_MISSING",
-    "FORMS",
-    "SINGLE",
-    "SURVIVABLE",
-    "form_named",
-    "form_of",
-    "has_weights",
-    "inspect_run",
-    "inspected",
-    "is_run",
-    "is_strategy_alone",
-    "no_tensors",
-    "occupants",
-    "open_run",
-    "require_form",
-    "require_usable",
-    "saved_ranks",
-    "with_suffix",
-]
 
 
 def open_run(path: Location, reading: Reading, *, in_part: bool = False) -> Checkpoint:

@@ -44,7 +44,7 @@ def is_index(file: Location) -> bool:
 
 
 def loose_files(folder: Location) -> list[Location]:
-    """A folder that was converted in place has each file twice, so safetensors come first."""
+    """A folder's safetensors, or else its .ckpt files. Converted in place, it has both."""
     return files_in(folder, (".safetensors",)) or files_in(folder, (".ckpt",))
 
 
@@ -116,7 +116,7 @@ def listed_but_absent(name: str, path: Location, index: Location) -> Problem:
 
 
 def as_unsharded(checkpoint: Checkpoint, reading: Reading) -> Checkpoint:
-    """Raises if the user gave a strategy that cuts these tensors."""
+    """Take the tensors as whole. Raises if the user gave a strategy that cuts them."""
     if reading.strategy is None or reading.whole:
         return checkpoint
     strategy = load_strategy(locate(reading.strategy)).require_sound()
@@ -150,7 +150,7 @@ def _kind(paths: Iterable[Location]) -> str:
 
 
 def _stale_beside(index: Location, listed: Sequence[Location]) -> Iterator[Problem]:
-    """transformers takes model.safetensors and ignores its index, and MindFormers the reverse."""
+    """A whole file beside an index: transformers takes one, and MindFormers the other."""
     whole = index.parent / index.name.removesuffix(INDEX_SUFFIX)
     if whole != index and whole not in listed and whole.exists():
         yield Problem(

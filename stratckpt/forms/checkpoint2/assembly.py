@@ -116,7 +116,7 @@ class Assembly:
         return Tensor(name, dtype, shape, (placement,), has_layout)
 
     def _add_unlisted(self) -> None:
-        """Optimizer files also hold scalars, the same on every rank, that the metadata omits."""
+        """Add the scalars that optimizer files hold on every rank, and the metadata omits."""
         witnesses = _witnesses(list(self._rank_of))
         extra = {id(f.index.tensors): f.index.tensors.keys() - self.listed for f in witnesses}
         holders: dict[str, dict[int, WeightFile]] = {}

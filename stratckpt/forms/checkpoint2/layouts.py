@@ -26,7 +26,7 @@ MODEL_ALIAS, OPTIMIZER_ALIAS = "axis_", "optimizer_"
 """How stratckpt names a graph job's axes, so that it can tell the optimizer's on the way back."""
 _OWN_ALIAS = re.compile(f"({MODEL_ALIAS}|{OPTIMIZER_ALIAS})[0-9]+")
 _REPLICA_ALIAS = "dp_replicate"
-_PYNATIVE_ALIASES = frozenset([_REPLICA_ALIAS, "fsdp", "tp", "efsdp", "ep"])
+_PYNATIVE_ALIAS = re.compile(rf"{_REPLICA_ALIAS}|e?fsdp|fsdp_(rep|shard)_[0-9]+|tp|ep")
 
 
 class _Axis(NamedTuple):
@@ -43,10 +43,11 @@ class Layouts:
         self._tensors = tensors
         self._distinct = Counter(listed.values())
         self._width = max((len(one.ranks) for one in self._distinct), default=0)
-        self._is_pynative = any(_PYNATIVE_ALIASES.intersection(x.aliases) for x in self._distinct)
+        aliases = {alias for one in self._distinct for alias in one.aliases}
+        self._is_pynative = any(map(_PYNATIVE_ALIAS.fullmatch, aliases))
 
     def strategy(self, path: Location) -> Strategy | None:
-        """None unless each layout is on the consecutive ranks of pipeline stages."""
+        """The job's strategy. None unless each layout is on a pipeline stage's ranks."""
         if not self._width or not all(map(self._fits_a_stage, self._distinct)):
             return None
         stages: dict[int, Stage] = {}
@@ -77,7 +78,7 @@ class Layouts:
         return is_wide_enough and is_block(listed.ranks)
 
     def _named(self, listed: ListedLayout) -> LayoutSpec:
-        """A layout on part of a stage gets the most common full mesh that ends in its axes."""
+        """A pynative layout. One on part of a stage gets the usual mesh that ends in its axes."""
         sizes, aliases = listed.layout.mesh.sizes, listed.aliases
         if len(listed.ranks) < self._width:
             wider = (
@@ -122,7 +123,7 @@ class Layouts:
         return int(_axis(layout, first[0]) in self._model_axes)
 
     def _model_cuts_rows(self, name: str) -> bool | None:
-        """None unless the family is known, and cuts this weight alike in every job."""
+        """Whether the model cuts a weight's rows. None unless its family does so in every job."""
         model = self._model
         weight = model.weight(parameter_of(name, self._listed) or name) if model else None
         if not model or not weight:
@@ -179,7 +180,7 @@ def _axis(layout: Layout, number: int) -> _Axis:
 
 
 def _joined_with_next(layout: Layout, axis: int) -> Layout:
-    """With one mesh axis in place of `axis` and the one to its left, neither of which cuts."""
+    """Join `axis` and the one to its left into one mesh axis. Neither may cut."""
     sizes, at = layout.mesh.sizes, len(layout.mesh.sizes) - axis - 2
     mesh = Mesh((*sizes[:at], sizes[at] * sizes[at + 1], *sizes[at + 2 :]))
     tensor_map = tuple(tuple(a - (a > axis) for a in axes) for axes in layout.tensor_map)

@@ -86,7 +86,7 @@ class Planner:
             yield Listed(tensor, shared.setdefault(listing, listing))
 
     def _is_unlisted(self, tensor: Tensor) -> bool:
-        """A resume takes these from common.json and from the YAML."""
+        """Whether a resume takes it from common.json or the YAML, and not from a file."""
         if tensor.name == GLOBAL_STEP:
             return not self._target.names_axes and GLOBAL_STEP not in self._source.extras
         is_setting = tensor.name in COUNTERS or _LEARNING_RATE.fullmatch(tensor.name) is not None
@@ -171,7 +171,7 @@ class Planner:
 
 @lru_cache(maxsize=256)
 def _with_own_aliases(layout: Layout) -> tuple[Layout, tuple[str, ...]]:
-    """With its optimizer shards as mesh axes, and names that tell those from the model's."""
+    """A layout with its optimizer shards as mesh axes, and names that tell those apart."""
     if len(set(layout.row_blocks)) > 1:
         raise LayoutError("its slices are not all of one size")
     nested = layout.with_optimizer_shards_nested()
