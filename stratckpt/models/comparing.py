@@ -1,6 +1,5 @@
 """How one model computes differently from another, and the keys of a job that would mend it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,11 +31,6 @@ def differences(job: Model, trained: Model) -> list[Difference]:
     return _mended(job, trained, [row for row in known if not same(ours[row.key], theirs[row.key])])
 
 
-def keys_to_compute(job: Model, trained: Model) -> dict[str, Any]:
-    """The keys that make `job` compute as `trained` does, as far as any can."""
-    return _all_keys(differences(job, trained))
-
-
 def keys_to_import(job: Model, model: Model) -> dict[str, Any]:
     """The keys that `job` lacks in order to be the `model` of a config.json. None overrules it.
 
@@ -53,7 +47,7 @@ def keys_to_import(job: Model, model: Model) -> dict[str, Any]:
     sized = job.with_keys(sizes)
     unknown = [r for r in family.forward if r.key in model.forward and r.key not in sized.forward]
     found = (*_mended(sized, model, unknown), *differences(sized, model))
-    lacking = _all_keys(difference for difference in found if not difference.is_stated)
+    lacking = {key: v for one in found if not one.is_stated for key, v in one.keys.items()}
     return family.job.spelt(sizes) | lacking | replace(sized, has_default_sizes=True).repairs
 
 
@@ -78,7 +72,3 @@ def _mended(job: Model, trained: Model, rows: list[Setting]) -> list[Difference]
         return Difference(name, found, wanted[row.key], is_stated, spelling.spelt(needed))
 
     return list(map(difference, rows))
-
-
-def _all_keys(found: Iterable[Difference]) -> dict[str, Any]:
-    return {key: value for difference in found for key, value in difference.keys.items()}

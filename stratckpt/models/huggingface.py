@@ -19,8 +19,6 @@ CONFIG = "config.json"
 _BIASES = ("qkv_has_bias", "attn_proj_has_bias")
 OPTIONS = (*NAMING_OPTIONS, *ROW_ORDER_OPTIONS, *_BIASES, "qk_layernorm")
 """The keys of a job that choose names and row orders."""
-REMEMBERED = POSITIONS = ()
-behaviour_of = lambda model: {}  # noqa: E731
 _IN_LAYER = re.compile(r"([a-z.]+)\.([0-9]{1,9})\.(.*)", re.DOTALL)
 
 

@@ -89,11 +89,6 @@ class Model:
         return cls(family, given, trainer, not lacks_folder, None, written, unknown)
 
     @classmethod
-    def from_keys(cls, keys: Mapping[str, Any], trainer: Trainer = "graph") -> "Model | None":
-        family = family_named(keys.get("model_type") or keys.get("type"))
-        return cls(family, family.job.usual(keys), trainer) if family else None
-
-    @classmethod
     def from_names(cls, names: Collection[str]) -> "Model | None":
         """The family and options that parameter names show. All else is unknown."""
         lora = Lora.shown_by(names)

@@ -2,6 +2,8 @@ import json
 import os
 import shutil
 
+import yaml
+
 from tests import naive
 from tests.support import DATA
 
@@ -9,6 +11,13 @@ PAIRS = DATA / "huggingface"
 MINDFORMERS_KEYS = PAIRS / "mindformers_keys.json"
 TRANSFORMERS = os.environ.get("STRATCKPT_TRANSFORMERS")
 """A Python interpreter that has torch and transformers."""
+BOTH_WAYS = """qwen3 qwen3_tied qwen3_moe deepseek_v3 deepseek_v3_concat llama llama_concat
+    qwen2""".split()
+ONE_WAY = "deepseek_v3_fp8"
+DEFAULT_ORDER = "--fused-fixed", "*"
+NAMES = "--names", "mindformers"
+ABSENT = object()
+"""For `job`: a key to leave out."""
 
 
 def options_of(pair):
@@ -62,14 +71,16 @@ def config_in(folder):
 def job(folder, pair, text="", **keys):
     """A graph job for a pair's model, on one device unless `text` says otherwise."""
     config = config_in(PAIRS / pair / "hf")
+    config.pop("qk_head_dim", None)
+    if "num_local_experts" in config:
+        config |= {"num_experts": config.pop("num_local_experts"), "routed_scaling_factor": 1.0}
     config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "params_dtype": "float32"}
     config |= json.loads((PAIRS / pair / "mindformers.json").read_text())["options"]
-    config |= {"qk_layernorm": True, **keys}
+    config |= {"qk_layernorm": True, "rotary_scaling_factor": 1} if "deepseek" in pair else {}
+    config = {key: value for key, value in (config | keys).items() if value is not ABSENT}
     path = folder / "job.yaml"
     text = text or "parallel_config: {data_parallel: 1}"
     path.write_text(
-        f"use_legacy: false\n{text}\nmodel:\n  model_config: {json.dumps(config)}\n".replace(
-            "1e-06", "1.0e-06"
-        )
+        f"use_legacy: false\n{text}\n" + yaml.safe_dump({"model": {"model_config": config}})
     )
     return path

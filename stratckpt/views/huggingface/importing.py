@@ -81,8 +81,8 @@ def imported(
 
 def _model_of_job(job: Job, theirs: Model, where: object) -> tuple[Model, Keys]:
     """The job's model once it has the keys that it lacks, and those keys."""
-    own = {} if isinstance(job, Model) else job.config.section(job.key("model"))  # SHIM
-    model, keys = job if isinstance(job, Model) else job.model, {}
+    own, model = job.config.section(job.key("model")), job.model
+    keys: dict[str, object] = {}
     if not model and job.lacks_model_folder and not own.keys() & {"model_type", "type"}:
         keys = {"model_type": theirs.family.name}
         model = Model.of_job({**own, **keys}, job.trainer, lacks_folder=True)

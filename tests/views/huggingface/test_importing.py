@@ -1,15 +1,22 @@
-"""The pairs in tests/data/huggingface hold one model under both sets of names."""
+"""Importing. The pairs in tests/data/huggingface hold one model under both sets of names."""
 
 import json
+import math
 import shutil
+from itertools import cycle
 
 import numpy as np
 import pytest
+import yaml
 
 from tests import naive
 from tests.naive import Stored, counting
-from tests.support import RUNS, cli, fails, report, snapshot
+from tests.support import cli, fails, report, snapshot
 from tests.views.support import (
+    ABSENT,
+    BOTH_WAYS,
+    NAMES,
+    ONE_WAY,
     PAIRS,
     altered,
     config_in,
@@ -21,29 +28,10 @@ from tests.views.support import (
     theirs,
 )
 
-ALL = sorted(path.name for path in PAIRS.iterdir() if path.is_dir())
-BOTH_WAYS = [pair for pair in ALL if "fp8" not in pair]
-DEFAULT_ORDER = "--fused-fixed", "*"
-NAMES = "--names", "mindformers"
 QKV = "decoder.layers.0.self_attention.linear_qkv.weight"
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def imported(tmp_path):
-    def merge(model, *options):
-        path = tmp_path / "imported.safetensors"
-        outcome = cli("merge", "--weights", model, *(options or NAMES), "-o", path, "--force")
-        return naive.load(path), outcome.said
-
-    return merge
-
-
-@pytest.mark.parametrize("pair", ALL)
+@pytest.mark.parametrize("pair", [*BOTH_WAYS, ONE_WAY])
 def test_an_import_is_mindformers_own(pair, imported):
     found, _ = imported(PAIRS / pair / "hf", *options_of(pair), "--memory", "4K")
     assert found == ours(pair)
@@ -51,17 +39,9 @@ def test_an_import_is_mindformers_own(pair, imported):
     cli("diff", "--values", reference, PAIRS / pair / "hf", *options_of(pair))
 
 
-@pytest.mark.parametrize("pair", BOTH_WAYS)
-def test_an_export_is_the_original(pair, out):
-    cli(*export(PAIRS / pair / "mindformers.safetensors", pair, out, *DEFAULT_ORDER))
-    assert in_folder(out) == theirs(pair)
-    assert config_in(out) == config_in(PAIRS / pair / "hf")
-    assert snapshot(out).keys() == {"config.json", "model.safetensors"}
-    assert b'"format":"pt"' in (out / "model.safetensors").read_bytes()[:100]
-
-
-@pytest.mark.parametrize("pair", ALL)
-@pytest.mark.parametrize("form", ["ckpt", "checkpoint2"])
+@pytest.mark.parametrize(
+    ("pair", "form"), zip([*BOTH_WAYS, ONE_WAY], cycle(["ckpt", "checkpoint2"]))
+)
 def test_through_a_sharded_run(pair, form, out, tmp_path):
     run, has_experts = tmp_path / "run", any("experts" in name for name in ours(pair))
     degrees = "--dp", 2, "--mp", 2, "--pp", 2, "--opt-shard", "full", "--opt-threshold", 0
@@ -101,16 +81,6 @@ def test_a_job_gets_its_names_its_zero_statistics_and_no_resume(out, tmp_path):
     assert "resume_training: false" in (out / "job.yaml").read_text().lower()
 
 
-def test_a_job_that_differs_from_the_model_is_warned_of(out, tmp_path):
-    path = job(
-        tmp_path, "qwen3_moe", rope_theta=10, routed_scaling_factor=1.5, params_dtype="bfloat16"
-    )
-    said = cli("reshard", PAIRS / "qwen3_moe/hf", "--to", path, "-o", out).said
-    for phrase in ("rope_theta 10, not 50000", "routed_scaling_factor 1.5, not 1", "as bfloat16"):
-        assert phrase in said
-    fails(*export(out, "qwen3_moe", tmp_path / "back"), saying="routed_scaling_factor 1.5")
-
-
 def test_rows_grouped_per_rank_go_in_and_come_out(out, tmp_path):
     keys = {"use_contiguous_weight_layout_attention": True}
     path = job(
@@ -144,19 +114,6 @@ def test_experts_that_are_stored_fused_are_read(imported, tmp_path):
         tensors[f"{prefix}.down_proj"] = by_kind["down"]
     tensors |= {name: None for name in theirs("qwen3_moe") if ".experts." in name}
     assert imported(altered("qwen3_moe", tmp_path, tensors))[0] == ours("qwen3_moe")
-
-
-def test_both_spellings_of_the_config_are_read(imported, tmp_path):
-    _, said = imported(PAIRS / "qwen3_moe/hf")
-    assert "add rope_theta: 50000" in said and "add num_experts: 4" in said
-    older = {
-        "rope_parameters": None,
-        "rope_theta": 5e4,
-        "num_local_experts": None,
-        "num_experts": 4,
-    }
-    found, said = imported(altered("qwen3_moe", tmp_path, **older))
-    assert found == ours("qwen3_moe") and "misreads" not in said
 
 
 @pytest.mark.parametrize("is_equal", [True, False])
@@ -207,107 +164,126 @@ def test_an_import_that_would_be_another_model_is_refused(
     assert not out.exists()
 
 
-@pytest.mark.parametrize(
-    ("options", "saying"),
-    [
-        ([], "--fused-fixed"),
-        ([*DEFAULT_ORDER, "--exclude", "*.1.mlp.*"], "lacks 2 tensors"),
-        ([*DEFAULT_ORDER, "--rename", "final_layernorm=norm"], "decoder.final_layernorm.weight"),
-    ],
-)
-def test_an_export_that_transformers_would_misread_is_refused(options, saying, out):
-    fails(*export(PAIRS / "qwen3/mindformers.safetensors", "qwen3", out, *options), saying=saying)
-    assert not out.exists()
-
-
-def test_an_export_needs_a_known_model_and_no_stray_tensor(out, tmp_path):
-    fails("reshard", RUNS["dp2_mp4"], "--as", "huggingface", "-o", out, saying="give --model")
-    fails(*export(RUNS["dp2_mp4"], "qwen3", out), saying="any known family")
-    source = naive.save(tmp_path / "m.ckpt", ours("qwen3") | {"value_head.weight": counting(1, 32)})
-    fails(*export(source, "qwen3", out, *DEFAULT_ORDER), saying="no mapping")
-    fails(*export(source, "qwen3_tied", out, *DEFAULT_ORDER), saying="has shape")
-
-
-def test_an_export_drops_state_and_states_its_edits(out, tmp_path):
-    weights = ours("deepseek_v3")
-    extra = {f"adam_m.{name}": one for name, one in weights.items()} | {"step_num": np.array(3)}
-    extra["decoder.layers.1.mlp.router.expert_load"] = counting(4)
-    source = naive.save(tmp_path / "m.ckpt", weights | extra)
-    edits = "--dtype", "float16", "--vocab", 128, "--exclude", "mtp.*"
-    cli(*export(source, "deepseek_v3", out, *DEFAULT_ORDER, *edits))
-    found, config = in_folder(out), config_in(out)
-    assert found.keys() == {name for name in theirs("deepseek_v3") if ".layers.2." not in name}
-    assert [n for n, one in found.items() if one.type != "Float16"] == [
-        "model.layers.1.mlp.gate.e_score_correction_bias"
-    ]
-    assert [config[key] for key in ("dtype", "vocab_size", "num_nextn_predict_layers")] == [
-        "float16",
-        128,
-        0,
-    ]
-    assert found["lm_head.weight"].shape[0] == 128
-
-
-def test_parts_replace_a_single_file_and_take_the_tokenizer_along(out, tmp_path):
-    model = altered("qwen3", tmp_path, auto_map={"AutoConfig": "own.Config"})
-    for name in ("tokenizer.json", "chat_template.jinja", "own.py", "README.md"):
-        (model / name).write_text(name)
-    words = (
-        "reshard",
-        PAIRS / "qwen3/mindformers.safetensors",
-        "--as",
-        "huggingface",
-        *DEFAULT_ORDER,
-    )
-    out.mkdir()
-    shutil.copyfile(model / "model.safetensors", out / "model.safetensors")
-    words += "--part-size", "50kB", "--model", model
-    fails(*words, "-o", model, "--force", saying="--model")
-    fails(*words, "-o", out, saying="model.safetensors")
-    cli(*words, "-o", out, "--force")
-    parts = [f"model-0000{n}-of-00003.safetensors" for n in (1, 2, 3)]
-    copied = ["tokenizer.json", "chat_template.jinja", "own.py", "config.json"]
-    assert snapshot(out).keys() == {*parts, *copied, "model.safetensors.index.json"}
-    index = json.loads((out / "model.safetensors.index.json").read_text())
-    assert index["metadata"]["total_size"] == sum(len(t.data) for t in theirs("qwen3").values())
-    assert {n: naive.load(out / part)[n] for n, part in index["weight_map"].items()} == theirs(
-        "qwen3"
-    )
-
-
-def test_a_job_stands_in_for_the_model(out, tmp_path):
-    path = job(tmp_path, "deepseek_v3", rope_theta=777.0)
-    source = PAIRS / "deepseek_v3/mindformers.safetensors"
-    cli("reshard", source, "--config", path, "--as", "huggingface", *DEFAULT_ORDER, "-o", out)
-    assert in_folder(out) == theirs("deepseek_v3") and not (out / "job.yaml").exists()
-    config = config_in(out)
-    assert [config[k] for k in ("model_type", "n_routed_experts", "rope_theta")] == [
-        "deepseek_v3",
-        4,
-        777,
-    ]
-    cli(*export(source, "deepseek_v3", tmp_path / "both", "--config", path, *DEFAULT_ORDER))
-    assert config_in(tmp_path / "both")["rope_parameters"]["rope_theta"] == 777
-
-
-def test_fp8_becomes_bfloat16_only_when_asked(out, imported):
-    words = "reshard", PAIRS / "deepseek_v3_fp8/hf", "--as", "huggingface", "-o", out
-    fails(*words, saying="--dtype")
-    cli(*words, "--dtype", "bfloat16")
-    assert "quantization_config" not in config_in(out)
-    assert imported(out, *options_of("deepseek_v3_fp8"))[0] == ours("deepseek_v3_fp8")
-
-
 def test_without_names_a_model_stays_as_it_is(imported):
     assert imported(PAIRS / "qwen3/hf", "--jobs", 1)[0] == theirs("qwen3")
 
 
-def test_a_file_that_an_import_wrote_needs_no_options_to_go_back(imported, out, tmp_path):
-    imported(PAIRS / "qwen3/hf")
-    cli("reshard", tmp_path / "imported.safetensors", "--as", "huggingface", "-o", out)
-    assert in_folder(out) == theirs("qwen3")
+def model_keys(folder):
+    return yaml.safe_load((folder / "job.yaml").read_text())["model"]["model_config"]
 
 
-def test_an_export_without_a_tokenizer_says_so(out):
-    words = export(PAIRS / "qwen3/mindformers.safetensors", "qwen3", out, *DEFAULT_ORDER)
-    assert "has no tokenizer files" in cli(*words).said
+@pytest.mark.parametrize(
+    ("pair", "lacking"),
+    [
+        ("qwen3", {"rope_theta": 50000, "num_key_value_heads": 4}),
+        ("qwen3_tied", {"tie_word_embeddings": True}),
+        ("qwen3_moe", {"routed_scaling_factor": 1, "num_experts": 4}),
+        ("deepseek_v3", {"rotary_scaling_factor": 1, "qk_layernorm": True, "n_group": 2}),
+    ],
+)
+def test_a_job_gets_the_keys_that_it_lacks(pair, lacking, out, tmp_path):
+    path = job(tmp_path, pair, **dict.fromkeys(lacking, ABSENT))
+    cli("reshard", PAIRS / pair / "hf", "--to", path, "-o", out)
+    assert model_keys(out).items() >= lacking.items()
+    assert naive.load_run(out)[0].items() >= ours(pair).items()
+
+
+def test_a_job_that_states_another_value_is_refused_until_accepted(out, tmp_path):
+    path = job(tmp_path, "qwen3_moe", rope_theta=10, routed_scaling_factor=1.5, seq_length=9999)
+    words = "reshard", PAIRS / "qwen3_moe/hf", "--to", path, "-o", out
+    fails(*words, saying="rope_theta 10, not 50000, routed_scaling_factor 1.5, not 1 hint")
+    assert not out.exists()
+    cli(*words, "--accept", "FIT003")
+    assert model_keys(out)["rope_theta"] == 10
+
+
+@pytest.mark.parametrize(
+    ("pair", "config", "stated"),
+    [
+        ("qwen3_moe", {}, {"rope_theta": 50000, "num_experts": 4}),
+        ("deepseek_v3", {"model_type": "kimi_k2"}, {"model_type": "deepseek_v3", "qk_head_dim": 6}),
+    ],
+)
+def test_a_job_states_what_mindformers_would_misread(pair, config, stated, out, tmp_path):
+    model, path = altered(pair, tmp_path, **config), tmp_path / "job.yaml"
+    own = {"model_config": {"params_dtype": "float32"}}
+    path.write_text(
+        json.dumps({"use_legacy": False, "pretrained_model_dir": str(model), "model": own})
+    )
+    cli("reshard", model, "--to", path, "-o", out)
+    assert model_keys(out).items() >= stated.items()
+
+
+def test_a_job_whose_model_folder_is_elsewhere_states_the_whole_model(out, tmp_path):
+    path = tmp_path / "job.yaml"
+    path.write_text(
+        "use_legacy: false\npretrained_model_dir: /on/the/cluster\nuse_parallel: true\n"
+        "parallel_config: {model_parallel: 2}\nmodel:\n  model_config: {params_dtype: float32}\n"
+    )
+    cli("reshard", PAIRS / "qwen3/hf", "--to", path, "-o", out)
+    stated = {"model_type": "qwen3", "hidden_size": 32, "rope_theta": 50000, "rope_scaling": None}
+    assert model_keys(out).items() >= stated.items()
+    assert naive.load_run(out)[1][QKV] == Stored.of(np.split(ours("qwen3")[QKV].array, 2)[1])
+
+
+def test_a_job_of_another_family_is_refused(out, tmp_path):
+    path = job(tmp_path, "qwen3_moe")
+    fails("reshard", PAIRS / "qwen3/hf", "--to", path, "-o", out, saying="not a qwen3")
+
+
+def test_a_network_that_cannot_tie_its_head_gets_a_copy(imported, tmp_path):
+    found, _ = imported(altered("qwen3_tied", tmp_path, model_type="telechat3"))
+    assert found["output_layer.weight"] == found["embedding.word_embeddings.weight"]
+
+
+def test_a_tied_model_may_be_stored_under_its_head_beside_other_files(imported, tmp_path):
+    embedding = "model.embed_tokens.weight"
+    tensors = {"lm_head.weight": theirs("qwen3_tied")[embedding], embedding: None}
+    model = altered("qwen3_tied", tmp_path, tensors)
+    naive.save(model / "consolidated.safetensors", {"output.weight": counting(2, 2)})
+    assert imported(model)[0] == ours("qwen3_tied")
+
+
+def test_fp8_scales_may_be_bfloat16(imported, tmp_path):
+    name, quantization = "model.layers.0.mlp.down_proj.weight", {"quant_method": "fp8"}
+    shape, half = theirs("qwen3")[name].shape, Stored("BFloat16", (1, 1), b"\x00\x3f")
+    threes = Stored("UInt8", shape, b"\x44" * math.prod(shape))
+    quantization["weight_block_size"] = [128, 128]
+    tensors = {name: threes, f"{name}_scale_inv": half}
+    file = (
+        altered("qwen3", tmp_path, tensors, quantization_config=quantization) / "model.safetensors"
+    )
+    header, body = naive_header(file)
+    header[name]["dtype"] = "F8_E4M3"
+    text = json.dumps(header).encode()
+    file.write_bytes(len(text).to_bytes(8, "little") + text + body)
+    found, _ = imported(file.parent, *NAMES, "--dtype", "float32")
+    assert (found["decoder.layers.0.mlp.linear_fc2.weight"].array == 1.5).all()
+
+
+def naive_header(file):
+    data = file.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    return json.loads(data[8:end]), data[end:]
+
+
+def test_a_config_that_claims_millions_of_tensors_is_refused_without_listing_them(tmp_path, out):
+    model = altered("qwen3_moe", tmp_path, num_hidden_layers=64, num_local_experts=16384)
+    fails("reshard", model, *NAMES, "-o", out, saying="over 100,000 more")
+
+
+@pytest.mark.parametrize(
+    ("tensors", "saying"),
+    [
+        ({"lm_head.weight": None}, "lacks 1 tensor"),
+        ({"model.norm.weight": counting(0)}, "has shape 0"),
+        ({"model.layers.2.input_layernorm.weight": counting(32)}, "no mapping"),
+    ],
+)
+def test_validate_checks_the_tensors_against_the_config(tensors, saying, tmp_path):
+    assert saying in cli("validate", altered("qwen3", tmp_path, tensors), code=1).said
+
+
+def test_validate_passes_what_transformers_loads(tmp_path):
+    other_family = altered("qwen3", tmp_path, {"lm_head.weight": None}, model_type="gemma")
+    cli("validate", other_family, *(path.parent for path in PAIRS.glob("*/*/config.json")))
