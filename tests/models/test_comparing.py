@@ -56,7 +56,7 @@ def test_the_keys_that_a_job_lacks(family, stated, theirs, expected):
             True,
         ),
         ("deepseek_v3", {}, {"rope_scaling": YARN}, "rope_scaling", False),
-        ("deepseek_v3", {}, {"num_experts_per_tok": 4}, "n_group", False),
+        ("deepseek_v3", {"num_experts_per_tok": 4}, {"num_experts_per_tok": 4}, "n_group", False),
         ("deepseek_v4", {}, {"hc_eps": 0.1}, "hc_eps of the mixing", False),
     ],
 )

@@ -62,7 +62,7 @@ def test_a_job_that_starts_from_a_release_changes_nothing_in_it():
 
 def test_the_job_decides_against_the_model():
     base = {"model_type": "qwen3", "layer_types": ["sliding_attention"] * 32, "rope_scaling": YARN}
-    base |= {"use_sliding_window": True}
+    base |= {"use_sliding_window": True, "max_window_layers": 0}
     found = description_of(job("qwen3", num_hidden_layers=2), base).config
     assert (found["num_hidden_layers"], found["use_sliding_window"]) == (2, False)
     assert not found.keys() & {"layer_types", "rope_scaling"}

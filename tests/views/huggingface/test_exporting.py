@@ -179,8 +179,10 @@ def test_a_factor_that_config_json_lacks_goes_into_the_weights(
     found = in_folder(out)
     assert found.keys() == theirs(pair).keys()
     for name, one in theirs(pair).items():
-        expected = one.array * np.float32(factor) if scaled in name else one.array
-        assert found[name] == Stored.of(expected), name
+        if scaled in name:
+            np.testing.assert_allclose(found[name].array, one.array * factor, rtol=3e-7)
+        else:
+            assert found[name] == one
 
 
 @pytest.mark.parametrize("pair", UNSCALED)

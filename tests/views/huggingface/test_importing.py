@@ -92,6 +92,7 @@ def test_rows_grouped_per_rank_go_in_and_come_out(out, tmp_path):
     assert naive.load_run(out)[1][QKV] == Stored.of(second)
     cli(*export(out, "qwen3", tmp_path / "by record"))
     shutil.rmtree(out / ".stratckpt-record")
+    (out / "job.yaml").unlink()
     fails(*export(out, "qwen3", tmp_path / "none"), saying="--fused-fixed")
     cli(*export(out, "qwen3", tmp_path / "by job", "--config", path))
     options = "--fused", "*.linear_qkv.weight=8:4:4", "--fused-fixed", "*.linear_fc1.weight"
