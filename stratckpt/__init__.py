@@ -12,17 +12,25 @@ from stratckpt.progress import Progress
 
 __version__ = "0.1.0"
 __all__ = [
+    "BadSave",
     "Candidate",
     "Change",
     "Degrees",
     "Derivation",
+    "Diagnosis",
     "Edits",
     "Finding",
+    "Jump",
+    "MeasuredStep",
+    "Memory",
     "OperatorStrategy",
     "Progress",
+    "Pruned",
+    "PrunedSave",
     "RankPlan",
     "Reading",
     "Resharded",
+    "Resumed",
     "Run",
     "RunTensor",
     "SavedStep",
@@ -44,6 +52,7 @@ __all__ = [
     "convert",
     "derive",
     "describe",
+    "diagnose",
     "diff",
     "diff_values",
     "list_degrees",
@@ -51,25 +60,40 @@ __all__ = [
     "merge",
     "merge_weights",
     "open",
+    "prune",
     "reshard",
+    "resume",
+    "rewrite_job",
     "statistics",
     "validate",
 ]
 
-_MODULES = """findings results.changes results.degrees results.saves results.summary
-    results.validation results.values results.written api.degrees api.inspecting api.saves
-    api.values api.writing workflows.slicing""".split()
+_MODULES = """findings results.changes results.degrees results.resumed results.saves
+    results.summary results.validation results.values results.written api.degrees api.inspecting
+    api.resuming api.saves api.values api.writing workflows.slicing""".split()
 
 if TYPE_CHECKING:
     from stratckpt.api.degrees import list_degrees
     from stratckpt.api.inspecting import describe, diff, open, validate
-    from stratckpt.api.saves import list_steps, statistics
+    from stratckpt.api.resuming import resume, rewrite_job
+    from stratckpt.api.saves import diagnose, list_steps, prune, statistics
     from stratckpt.api.values import diff_values
     from stratckpt.api.writing import convert, derive, merge, merge_weights, reshard
     from stratckpt.findings import Finding, Severity
     from stratckpt.results.changes import Change, StrategyDiff
-    from stratckpt.results.degrees import Candidate, Derivation, Setting
-    from stratckpt.results.saves import SavedStep, Statistics, TensorStatistics
+    from stratckpt.results.degrees import Candidate, Derivation, Memory, Setting
+    from stratckpt.results.resumed import Resumed
+    from stratckpt.results.saves import (
+        BadSave,
+        Diagnosis,
+        Jump,
+        MeasuredStep,
+        Pruned,
+        PrunedSave,
+        SavedStep,
+        Statistics,
+        TensorStatistics,
+    )
     from stratckpt.results.summary import (
         OperatorStrategy,
         Shard,

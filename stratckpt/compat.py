@@ -130,7 +130,7 @@ def unified_safetensors(
     viewed = _chosen(as_saved(source, reading, None), choice_func)
     whole = Targeting(viewed.checkpoint, reading).unsharded()
     viewed, assignment = arranged(viewed, whole, reading)
-    request = Request(viewed.checkpoint, assignment, "unified")
+    request = Request(viewed.checkpoint, assignment, "unified", may_resume=False)
     plan = form_named("unified").plan(request)
 
     def write_parts(parts: Sequence[int] | None) -> None:

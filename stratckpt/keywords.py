@@ -11,6 +11,7 @@ _SPELLINGS = {  # {} stands for the value, if the flag takes one.
     "counter": "counters={}",
     "deep": "deep=True",
     "dry-run": "dry_run=True",
+    "from": "sources={}",
     "force": "force=True",
     "global-batch-size": "counters={'global_batch_size': {}}",
     "keep-unlisted": "keep_unlisted=True",
@@ -26,17 +27,20 @@ _SPELLINGS = {  # {} stands for the value, if the flag takes one.
     "strict": "strict=True",
     "values": "diff_values()",
     "weights": "merge_weights()",
+    "yes": "yes=True",
+    "merge-lora": "Edits(merge_lora=True)",
     "whole": "Reading(whole=True)",
 }
 _FIELDS = {
     "Reading": "accept config fused fused-fixed names replicas step strategy",
     "Degrees": "cp dp ep interleave like mp offset opt-exclude opt-shard pp stage-layers",
-    "Edits": "dtype exclude include rename vocab",
+    "Edits": """adapter average average-with coefficients dtype exclude include lora-alpha quantize
+        rename vocab""",
 }
 _LISTS = ("accept", "exclude", "fused", "fused-fixed", "include", "opt-exclude", "rename")
 _CHOICES = (
     "first|full|off|json|protobuf|ckpt|safetensors|unified|checkpoint2|huggingface|mindformers"
-    "|bfloat16|float16|float32"
+    "|bfloat16|float16|float32|graph|pynative|peft|fp8"
 )
 _FLAG = re.compile(
     rf"""

@@ -13,8 +13,10 @@ from stratckpt.cli.framework import CommandGroup
 
 class _Program(CommandGroup):
     modules: ClassVar = {
+        "resume": "stratckpt.cli.resume",
         "reshard": "stratckpt.cli.reshard",
         "show": "stratckpt.cli.show",
+        "prune": "stratckpt.cli.prune",
         "validate": "stratckpt.cli.validate",
         "diff": "stratckpt.cli.diff",
         "convert": "stratckpt.cli.convert",
@@ -56,7 +58,7 @@ def _options(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Reshard, validate, compare and convert MindSpore's parallel checkpoints.
+    """Resume, reshard, validate, compare and convert MindSpore's parallel checkpoints.
 
     A RUN is the folder or file of weights that a job saved. A STRATEGY is a strategy file, or a
     folder of them. A JOB is a MindFormers YAML.

@@ -10,7 +10,7 @@ from functools import cache
 import typer
 
 from stratckpt.errors import StratckptError, StratckptWarning, as_stratckpt_error, on_command_line
-from stratckpt.report.console import print_error, print_warning
+from stratckpt.report.console import accept_any_text, print_error, print_warning
 
 FAILED = 2
 INTERRUPTED = 130
@@ -20,6 +20,7 @@ PIPE_CLOSED = 141
 @contextmanager
 def reporting_failures(settings: Mapping[str, object]) -> Iterator[None]:
     """`settings` gains "debug" as soon as that flag is parsed, which may be within."""
+    accept_any_text(sys.stdout)
     with (
         _quiet_on_closed_pipe(),
         on_command_line(),

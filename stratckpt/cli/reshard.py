@@ -13,7 +13,7 @@ from stratckpt.cli.edits import edit_options
 from stratckpt.cli.options import RESOURCES, TARGET, Format, Resources, option, with_groups
 from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.errors import StratckptError
-from stratckpt.options import Degrees, Edits, Reading
+from stratckpt.options import YAML_SUFFIXES, Degrees, Edits, Reading
 
 _OUTPUT = "Writing"
 
@@ -110,7 +110,7 @@ def counter_options(
 )
 def reshard(
     source: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run, or a strategy without weights.")
+        str, typer.Argument(metavar="RUN", help="A run; or a strategy or a job, without weights.")
     ],
     *,
     output: Annotated[
@@ -192,7 +192,8 @@ def reshard(
     """Rewrite a run's weights for other devices.
 
     The target is a job's YAML or strategy (--to), or degrees; a degree that is left out stays as
-    it is. Given a strategy instead of a run, this writes the target's strategy.
+    it is. Given a strategy instead of a run, this writes the target's strategy. Given a YAML, and
+    an output named .yaml, it rewrites the job alone.
     After an interruption, the same command carries on.
 
     `stratckpt reshard output --dp 4 --mp 2 --pp 3 -o resumed`
@@ -205,6 +206,25 @@ def reshard(
     from stratckpt.report.written import print_written
     from stratckpt.storage.location import locate
 
+    as_json = output_format is Format.JSON
+    if locate(source).suffix in YAML_SUFFIXES and output and locate(output).suffix in YAML_SUFFIXES:
+        from stratckpt.api.resuming import rewrite_job
+
+        if isinstance(target, str) or form or ranks or dry_run:
+            message = "a job alone is rewritten for degrees, --devices or --trainer"
+            raise StratckptError(message, hint="leave out --to, --as, --ranks and --dry-run")
+        written = rewrite_job(
+            source,
+            output,
+            target or Degrees(),
+            devices=devices,
+            trainer=trainer.value if trainer else None,
+            new_batch=new_batch,
+            accept=reading.accept,
+            force=force,
+        )
+        print_written(written, as_json=as_json)
+        return
     if is_strategy_alone(locate(source)):
         if (target is None and devices is None) or form or ranks or dry_run:
             raise StratckptError(
@@ -218,7 +238,7 @@ def reshard(
         written = api.derive(
             source, output, target or Degrees(), force=force, reading=reading, devices=devices
         )
-        print_written(written, as_json=output_format is Format.JSON)
+        print_written(written, as_json=as_json)
         return
     with progress_bar() as progress:
         result = api.reshard(
@@ -245,7 +265,7 @@ def reshard(
             progress=progress,
             **resources,
         )
-    if output_format is Format.JSON:
+    if as_json:
         print_json(fields_of(result, "bytes"))
     else:
         print_resharded(result)

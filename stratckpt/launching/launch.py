@@ -86,6 +86,7 @@ class Launch:
             model_keys=model_keys,
             output_dir=self.writing.output_dir,
             more_keys=more,
+            saved_job=origin.job,
             is_saved_job=not self.target.has_own_job,
         )
 

@@ -55,7 +55,8 @@ class Origin:
     @property
     def resumes(self) -> bool:
         """Whether a job is to go on from these tensors, as opposed to starting from them."""
-        return self.optimizer is not None and self.position.has_started
+        has_state = self.optimizer is not None and not self.optimizer.lacked_moment
+        return has_state and self.position.has_started
 
     def showing(self, checkpoint: Checkpoint) -> "Origin":
         """With the facts that tensors show, read again from those of a view."""

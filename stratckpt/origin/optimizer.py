@@ -44,6 +44,12 @@ class Optimizer:
     def __str__(self) -> str:
         return ", ".join(sorted(self.state))
 
+    @property
+    def lacked_moment(self) -> str | None:
+        """The missing Adam moment, if it has only one. Other optimizers may keep just one."""
+        lacked = [moment for moment in _PLAIN if moment not in self.state]
+        return lacked[0] if len(lacked) == 1 else None
+
     def renaming_for(self, wanted: "Optimizer") -> dict[str, str]:
         """The prefixes that hold what `wanted` has under others: Adam's moments have two names."""
         for old, new in ((_PLAIN, _FUSED), (_FUSED, _PLAIN)):

@@ -86,9 +86,11 @@ def merge_weights(
         viewed, Targeting(viewed.checkpoint, reading).unsharded(), reading
     )
     note_strings(source.strings, file_format)
-    known = viewed.origin.as_json()  # A lone file has no record to keep it.
-    notes = header_notes(known) if known else None
-    plan = SINGLE.plan(Request(viewed.checkpoint, assignment, file_format), str(output), notes)
+    request = Request(viewed.checkpoint, assignment, file_format, accepted=reading.accepted)
+    # A lone file has no record, so it keeps what is known in its header.
+    plan = SINGLE.plan(
+        request, str(output), header_notes(known) if (known := viewed.known()) else None
+    )
     write(source, plan, plan.tasks, LooseFiles(plan, force=force), reading, execution)
     tensors = counted(len(assignment.entries[0]), "tensor")
     return Written((output.public,), plan.tasks[0].size, tensors)

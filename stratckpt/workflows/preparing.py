@@ -21,7 +21,7 @@ from stratckpt.launching.fit.loading import has_layouts_of
 from stratckpt.launching.fit.training import incomplete_state
 from stratckpt.launching.launch import Launch
 from stratckpt.launching.placement import Placed, place
-from stratckpt.launching.skipping import skipped_samples
+from stratckpt.launching.skipping import samples_to_skip
 from stratckpt.launching.target import Target, Writing
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import JOB_FILE, Degrees, Reading
@@ -84,7 +84,7 @@ def prepare(source: Checkpoint, viewed: Viewed, reading: Reading, writing: Writi
     origin = viewed.origin
     skipped = writing.skip_samples
     if origin.resumes:
-        skipped += skipped_samples(origin.job, origin.position.batch_size, reading.accepted)
+        skipped += samples_to_skip(origin, target.job, reading.accepted)
     viewed = view(viewed, reading, writing.edits, target.job)
     viewed = viewed.showing(with_counters(viewed.checkpoint, writing.counters))
     viewed = training.with_needed_counters(viewed, target.form.needed_counters, target.job)
@@ -129,8 +129,10 @@ def _is_model_to_import(run: Checkpoint, target: Target) -> bool:
 def _fitting(viewed: Viewed, target: Target, reading: Reading, writing: Writing) -> Target:
     """Refuse a job that would not take up the tensors. The saved job may be left out instead."""
     outline, origin = Outline.of(viewed.checkpoint), viewed.origin
-    if origin.resumes:
-        require_fit(incomplete_state(outline), ())
+    for problem in incomplete_state(viewed.checkpoint, origin):
+        if target.job or origin.resumes or origin.position.step is not None:
+            raise problem.error()
+        warn(f"{problem.file}: {problem.message}")  # It counts no steps, so none are lost.
     if not target.job:
         return target
     job = viewed.keyed(target.job)

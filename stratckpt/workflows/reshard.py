@@ -65,7 +65,13 @@ def write_prepared(
         known[RECORD_TOPIC] = placed.parallelism.as_json()
     tensors = replace(viewed.checkpoint, recorded=known)
     request = Request(
-        tensors, prepared.assignment, form.name, writing.remove_redundancy, writing.part_size
+        tensors,
+        prepared.assignment,
+        form.name,
+        remove_redundancy=writing.remove_redundancy,
+        part_bytes=writing.part_size,
+        accepted=reading.accepted,
+        stated_counters=writing.counters,
     )
     plan = form.plan(request)
     advice = {JOB_FILE: job.text.encode()} if job else {}

@@ -49,7 +49,6 @@ def test_a_job_with_another_row_order_cannot_load_the_run(started, tmp_path):
     assert "loads as it is" in cli("diff", run, own).out
     for pair in ((run, other), (default, own)):
         assert "orders the rows of" in cli("diff", *pair, code=1).said
-    assert "which order" in cli("diff", run, job(tmp_path, "qwen3", MP2)).err
 
 
 def test_a_job_cannot_cut_whole_tensors_into_groups_per_rank(started, tmp_path, out):
@@ -63,17 +62,19 @@ def test_a_job_cannot_cut_whole_tensors_into_groups_per_rank(started, tmp_path, 
 
 def test_without_a_job_the_recorded_order_is_printed_and_compared(started, out, tmp_path):
     _, run = started("a", **PER_RANK)
+    (run / "job.yaml").unlink()
     printed = printed_keys(cli("reshard", run, "--mp", 1, "-o", out))
     assert printed["model"]["model_config"].items() >= PER_RANK.items()
     cli("diff", "--values", run, out)
-    whole = cli("reshard", run, "--as", "unified", "-o", tmp_path / "whole")
-    assert "right only for mp 1" in whole.said
+    whole = "reshard", run, "--as", "unified", "-o", tmp_path / "whole"
+    fails(*whole, saying="add --mp 1")
+    cli(*whole, "--mp", 1)
 
 
-def test_a_model_that_is_not_translated_is_told_how(tmp_path, out):
+def test_a_model_is_translated_for_any_trainers_form(tmp_path, out):
     assert "names or shapes" in cli("diff", QWEN3, job(tmp_path, "qwen3", MP2), code=1).said
-    fails("reshard", QWEN3, "--mp", 2, "-o", out, saying="--names mindformers")
-    assert "--as huggingface" in cli("reshard", QWEN3, "--dtype", "bfloat16", "-o", out).err
+    cli("reshard", QWEN3, "--mp", 2, "-o", out)
+    cli("diff", "--values", QWEN3, out, *NAMES)
 
 
 def test_a_job_that_lacks_the_models_scaled_positions_is_said(tmp_path, out):
@@ -84,9 +85,10 @@ def test_a_job_that_lacks_the_models_scaled_positions_is_said(tmp_path, out):
     assert "positions by nothing" in exported.said
 
 
-def test_a_job_that_states_no_order_is_asked_for_one(started, tmp_path, out):
-    _, run = started("a", **PER_RANK)
-    fails("reshard", run, "--to", job(tmp_path, "qwen3", MP2), "-o", out, saying="which order")
+def test_a_job_that_states_no_order_has_the_default(started, tmp_path, out):
+    (_, run), (_, expected) = started("a", **PER_RANK), started("b", **DEFAULT)
+    cli("reshard", run, "--to", job(tmp_path, "qwen3", MP2), "-o", out)
+    cli("diff", "--values", out, expected)
 
 
 def test_whole_tensors_are_refused_for_a_job_that_groups_rows_per_rank(started, out):
@@ -158,9 +160,9 @@ def test_a_job_that_the_edits_outdate_is_not_written(started, out, edit):
     assert not (out / "job.yaml").exists()
 
 
-def test_half_of_adams_state_is_not_resumed_from(out):
-    outcome = cli("reshard", RUNS["dp2_mp4_opt"], "--mp", 2, "--exclude", "adam_m.*", "-o", out)
-    assert "no job can resume" in outcome.said and "To resume" not in outcome.said
+def test_half_of_adams_state_is_refused(out):
+    words = "reshard", RUNS["dp2_mp4_opt"], "--mp", 2, "--exclude", "adam_m.*", "-o", out
+    fails(*words, saying=["no job can resume", "--no-optimizer"])
 
 
 def test_force_spares_a_file_that_the_record_does_not_list(started, out):

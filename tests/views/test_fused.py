@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stratckpt import StratckptWarning, compat
+from stratckpt import StratckptError, compat
 from tests import naive
 from tests.naive import Cut, counting
 from tests.support import cli, fails
@@ -39,7 +39,7 @@ def test_rows_follow_the_model_parallel_degree(old, new, tmp_path):
     cli("reshard", source, "--to", target, *FUSED, "--memory", "4K", "-o", out)
     assert naive.load_run(out) == naive.slices(model(new[1]), stage(*new))
     cli("diff", "--values", source, out, *FUSED)
-    cli("diff", "--values", source, out, code=int(old[1] != new[1]))
+    cli("diff", "--values", source, out, code=0 if old[1] == new[1] else 2)
 
 
 @pytest.mark.parametrize("form", ["safetensors", "checkpoint2"])
@@ -57,7 +57,7 @@ def test_a_merge_has_one_group_in_every_format(form, tmp_path):
 def test_a_name_that_looks_fused_stops_until_told(tmp_path):
     source = naive.save_run(tmp_path / "run", model(4), stage(1, 4))
     arguments = "reshard", source, "--mp", 2, "-o", tmp_path / "out"
-    fails(*arguments, saying=["from 4 to 2", "w_qkv", "--fused-fixed", "MindFormers 1.2"])
+    fails(*arguments, saying=["from 4 to 2", "w_qkv", "--fused 'GLOB=RATIO'", "--fused-fixed '*'"])
     fails(*arguments, "--fused", "*.w_qkv.weight=4:2:1", saying="do not divide as 4:2:1")
     fails(*arguments, "--fused", "w_qkv=4:1:1", saying="matches no tensor")
     cli(*arguments, "--fused-fixed", "*.w_qkv.weight")
@@ -65,11 +65,14 @@ def test_a_name_that_looks_fused_stops_until_told(tmp_path):
     cli("reshard", source, "--dp", 2, "-o", tmp_path / "same degree")
 
 
-def test_compat_can_only_warn(tmp_path):
+def test_compat_needs_the_order_too(tmp_path):
     source = naive.save_run(tmp_path / "run", model(4), stage(1, 4))
-    with pytest.warns(StratckptWarning, match="may be fused"):
-        compat.transform_checkpoints(source / "checkpoint", tmp_path, "w", source / "strategy")
-    assert (tmp_path / "rank_0" / "w0.ckpt").exists()
+    arguments = source / "checkpoint", tmp_path, "w", source / "strategy"
+    with pytest.raises(StratckptError, match="row order"):
+        compat.transform_checkpoints(*arguments)
+    compat.transform_checkpoints(*arguments, fused=[FUSED[1]])
+    merged = naive.load(tmp_path / "rank_0" / "w0.ckpt")
+    assert merged == {name: naive.Stored.of(tensor) for name, tensor in model(1).items()}
 
 
 def test_columns_move_where_columns_are_cut(tmp_path):
@@ -92,12 +95,8 @@ def test_a_weight_that_is_cut_on_two_dims_is_refused(tmp_path):
     fails("merge", "--weights", source, *FUSED, "-o", tmp_path / "w.ckpt", saying="which of them")
 
 
-@pytest.mark.parametrize(
-    ("mp", "ratio", "warns"), [(8, "8:2:2", True), (8, "32:8:8", False), (8, "4:1:1", False)]
-)
-def test_a_cut_through_a_kv_head_is_warned_of(mp, ratio, warns, tmp_path):
+@pytest.mark.parametrize(("ratio", "code"), [("8:2:2", 2), ("32:8:8", 0), ("4:1:1", 0)])
+def test_a_cut_through_a_kv_head_is_refused(ratio, code, tmp_path):
     source = naive.save_run(tmp_path / "run", model(2), stage(1, 2))
-    said = cli(
-        "reshard", source, "--mp", mp, "--fused", f"*.w_qkv.weight={ratio}", "--dry-run"
-    ).said
-    assert said.count("cut through its 2 KV heads") == warns
+    words = "reshard", source, "--mp", 8, "--fused", f"*.w_qkv.weight={ratio}", "--dry-run"
+    assert ("cut through its 2 KV heads" in cli(*words, code=code).said) == bool(code)

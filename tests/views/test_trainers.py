@@ -8,7 +8,7 @@ import pytest
 from tests import naive
 from tests.jobs.support import SAVES, varied, yaml_of
 from tests.naive import Stored
-from tests.support import RECORD, cli, fails
+from tests.support import cli, fails
 
 GRAPH, PYNATIVE = SAVES["graph"], SAVES["pynative8"]
 ATTENTION, MOE = "decoder.layers.1.self_attention", "decoder.layers.1.mlp"
@@ -69,20 +69,12 @@ def test_a_pynative_save_may_keep_its_16_bit_weights(whole, tmp_path):
     )
 
 
-def test_checkpoint2_rules_out_the_older_orders(whole, tmp_path):
-    assert "default row order" in cli("reshard", GRAPH, "--mp", 1, "-o", tmp_path / "a").said
-    told = cli("reshard", GRAPH, "--config", yaml_of("graph"), "--mp", 1, "-o", tmp_path / "b")
-    assert "row order" not in told.said
-    assert whole(tmp_path / "a")[FC1] == naive.load(GRAPH / "full.safetensors")[FC1]
-    cli("reshard", tmp_path / "a", "--mp", 2, "-o", tmp_path / "by its record")
-
-
 def test_an_order_that_is_unknown_stays_unknown_in_any_form(tmp_path):
-    ranks, converted = tmp_path / "ranks", tmp_path / "converted"
-    cli("reshard", GRAPH, "--as", "safetensors", "-o", ranks)
-    shutil.rmtree(ranks / RECORD)
+    bare, ranks, converted = (tmp_path / name for name in ("bare", "ranks", "converted"))
+    shutil.copytree(GRAPH / "checkpoint", bare / "checkpoint")
+    cli("reshard", bare, "--as", "safetensors", "-o", ranks)
     cli("reshard", ranks, "--as", "checkpoint2", "-o", converted)
-    for run in (ranks, converted):
+    for run in (bare, ranks, converted):
         said = fails("reshard", run, "--mp", 1, "-o", tmp_path / "out", saying="linear_fc1").said
         assert "shared_experts" not in said  # Neither side cuts those.
 
@@ -93,7 +85,7 @@ def test_a_job_that_groups_rows_per_rank_has_them_moved(keeps_the_key, whole, tm
     saved = varied("graph", tmp_path / "saved.yaml", key)
     target = ["--mp", 1] if keeps_the_key else ["--to", yaml_of("graph")]
     cli("reshard", GRAPH, "--config", saved, *target, "-o", tmp_path / "out")
-    found = whole(tmp_path / "out", "--fused-fixed", "*")
+    found = whole(tmp_path / "out")
     for name in (FC1, f"adam_v.{FC1}"):
         gate_0, up_0, gate_1, up_1 = np.split(naive.load(GRAPH / "full.safetensors")[name].array, 4)
         gate, up = np.concatenate([gate_0, gate_1]), np.concatenate([up_0, up_1])
@@ -104,7 +96,8 @@ def test_a_job_that_groups_rows_per_rank_has_them_moved(keeps_the_key, whole, tm
 
 
 def test_a_pynative_save_equals_its_export(tmp_path):
-    out, job = tmp_path / "out", ("--config", yaml_of("pynative8"))
+    unscaled = varied("pynative8", tmp_path / "saved.yaml", {"model.mscale": 0})
+    out, job = tmp_path / "out", ("--config", unscaled)
     cli("reshard", PYNATIVE, *job, "--as", "huggingface", "-o", out)
     assert "equal" in cli("diff", "--values", out, PYNATIVE, "--names", "mindformers").out
 

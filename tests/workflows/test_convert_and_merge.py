@@ -9,6 +9,7 @@ import safetensors.numpy
 from stratckpt.strategy.descriptors import message_class
 from stratckpt.weights import ckpt
 from tests import naive
+from tests.jobs.support import SAVES
 from tests.support import (
     PROGRAM,
     PUBLIC,
@@ -253,3 +254,13 @@ def test_a_merge_replaces_an_earlier_launchs_among_its_inputs(tmp_path):
     merged = shutil.copy(RUNS["dp1_mp2_pp4"] / "merged_strategy.ckpt", folder)
     cli("merge", folder, "-o", merged, "--force")
     cli("diff", merged, RUNS["dp2_mp2_pp2_opt"])
+
+
+def test_a_converted_output_has_a_job_that_loads_it_and_keeps_large_files(tmp_path, monkeypatch):
+    first, out = tmp_path / "first", tmp_path / "out"
+    cli("reshard", SAVES["graph"], "--as", "safetensors", "-o", first)
+    monkeypatch.setattr("stratckpt.forms.side_files.MAX_SIDE_FILE_BYTES", 1 << 16)
+    (first / "train.log").write_bytes(log := bytes(range(256)) * 20_000)
+    cli("convert", first, "--as", "ckpt", "-o", out)
+    assert (out / "train.log").read_bytes() == log
+    cli("validate", out / "job.yaml", "--resumes", out)

@@ -63,13 +63,6 @@ def partial_optimizer_state(checkpoint: Checkpoint) -> Iterator[Problem]:
         )
 
 
-def lacked_adam_moment(checkpoint: Checkpoint) -> str | None:
-    """The one that no parameter has. Other optimizers may keep just one moment."""
-    stored = {_prefix(name) for name in checkpoint.names}
-    lacked = [moment for moment in _MOMENTS[0] if moment not in stored]
-    return lacked[0] if len(lacked) == 1 else None
-
-
 def _prefix(name: str) -> str:
     return name.partition(".")[0]
 

@@ -10,7 +10,7 @@ from stratckpt.core.patterns import fold
 from stratckpt.findings import Fault, Problem
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.yaml_values import spelled
-from stratckpt.models import Model, Parameter
+from stratckpt.models import Model, Parameter, Weight
 from stratckpt.models.adapters import Factor
 from stratckpt.models.comparing import differences
 from stratckpt.models.huggingface import has_huggingface_names
@@ -43,7 +43,7 @@ def misfits(source: Outline, origin: Origin, job: Job) -> Iterator[Problem]:
     elif fatal := [*_other_layer_count(held, model, job), *_other_shapes(held, model, job)]:
         yield fatal[0]
     else:
-        yield from _missing(held, origin, model, job)
+        yield from _missing(held, source, origin, model, job)
         yield from _dropped(held, source, origin, model, job)
         yield from _other_computation(origin, model, job)
         yield from _other_row_order(origin.rows, model, job)
@@ -97,15 +97,19 @@ def _other_shapes(held: Mapping[str, Shape | None], model: Model, job: Job) -> I
         )
 
 
-def _missing(held: Collection[str], origin: Origin, model: Model, job: Job) -> Iterator[Problem]:
-    """Counts start from zero anyway, and `adapter_misfits` judges adapters and their base."""
-    if origin.adapters and origin.adapters.is_alone:
-        return
+def _missing(
+    held: Collection[str], source: Outline, origin: Origin, model: Model, job: Job
+) -> Iterator[Problem]:
+    def is_needed(role: Weight) -> bool:
+        """Counts start afresh in each step, and a strategy need not list frozen weights."""
+        return not (
+            role.is_counter or role.is_adapter or (role.is_frozen and not source.checkpoint)
+        )
+
     expected = _expected(model)
-    absent = {name: one.weight for name, one in expected.items() if name not in held}
-    if lacked := [
-        name for name, role in absent.items() if not (role.is_counter or role.is_adapter)
-    ]:
+    if origin.adapters and origin.adapters.is_alone:
+        return  # `adapter_misfits` knows whether the job finds their base.
+    if lacked := [n for n, one in expected.items() if n not in held and is_needed(one.weight)]:
         message = f"the source lacks {_listed(lacked, expected)}, which the job would start afresh"
         yield _problem(job, Fault.MISSING_WEIGHTS, message, "check that both are one model's")
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from stratckpt.checkpoint.checks.resuming import lacked_adam_moment, partial_optimizer_state
+from stratckpt.checkpoint.checks.resuming import partial_optimizer_state
+from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.findings import Fault, Problem
 from stratckpt.jobs import keys
@@ -34,18 +35,20 @@ _NOT_HYPERPARAMETERS = ("total_steps", "use_fused", "enable_fused_opt", "swap")
 
 def misfits(source: Outline, origin: Origin, job: Job) -> Iterator[Problem]:
     yield from _other_optimizer(origin, job)
-    yield from rounded_on_load(source, origin, job)
+    if origin.trainer == job.trainer:  # The other's masters come with the translation.
+        yield from rounded_on_load(source, origin, job)
     if origin.job and origin.job.trainer == job.trainer:
         yield from _other_data(origin.job, job)
 
 
-def incomplete_state(source: Outline) -> Iterator[Problem]:
-    """What keeps any job from resuming, although the source has optimizer state."""
-    if run := source.checkpoint:
-        yield from partial_optimizer_state(run)
-        if moment := lacked_adam_moment(run):
-            message = f"no job can resume from it, since its optimizer state has no {moment}"
-            yield Problem(message, run.path, hint=_FRESH_START, fault=Fault.PARTIAL_OPTIMIZER_STATE)
+def incomplete_state(run: Checkpoint, origin: Origin) -> Iterator[Problem]:
+    """What keeps any job from resuming a save that has optimizer state."""
+    if not (origin.optimizer and origin.position.has_started):
+        return
+    yield from partial_optimizer_state(run)
+    if moment := origin.optimizer.lacked_moment:
+        message = f"no job can resume from it, since its optimizer state has no {moment}"
+        yield Problem(message, run.path, hint=_FRESH_START, fault=Fault.PARTIAL_OPTIMIZER_STATE)
 
 
 def other_hyperparameters(saved: Job, job: Job) -> Iterator[Problem]:

@@ -1,18 +1,23 @@
 """Weight files, between .ckpt and safetensors. Each keeps its tensors, sliced or not."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.layout import Layout
 from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import WrongKindError
 from stratckpt.forms.checking import no_tensors
-from stratckpt.forms.registry import with_suffix
+from stratckpt.forms.registry import form_of, with_suffix
 from stratckpt.forms.side_files import read_small
+from stratckpt.jobs import keys
+from stratckpt.jobs.job import Job
+from stratckpt.jobs.loading import OLD_LOAD_PATH, launch_keys
 from stratckpt.options import JOB_FILE, Reading
+from stratckpt.planning.documents import Document, Streamed
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, note_strings
-from stratckpt.record.provenance import with_record
+from stratckpt.record.model import RECORD_FOLDER
+from stratckpt.record.provenance import NOTES_KEY, with_record
 from stratckpt.results.written import Written
 from stratckpt.storage.listing import files_under
 from stratckpt.storage.location import Location, locate
@@ -26,6 +31,9 @@ from stratckpt.workflows.convert.naming import renamed
 from stratckpt.writing.folder import OutputFolder
 from stratckpt.writing.output import LooseFiles
 from stratckpt.writing.sequence import Execution, write
+
+_IMPLIED = {("format", "ms"), (REDUNDANCY_KEY, "False")}
+_PIECE_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Rewriter:
         return _written(source, plan, locate)
 
     def folder(self, path: Location, output: Location) -> Written:
-        """The same tree. Its small files come along, and its indexes follow the new names."""
+        """The same tree. Its other files come along, and its indexes and job name the new."""
         suffix, found = f".{self.format}", list(files_under(path))
         weights = [file for file in found if file.suffix in SUFFIXES and _is_weights(file)]
         if not weights:
@@ -52,12 +60,15 @@ class Rewriter:
         # Strategies go first, as a run is useless without them.
         others.sort(key=lambda file: file.parent.name != STRATEGY_FOLDER)
         carried = read_small(file for file in others if file not in indexes) | indexes
-        documents = {file.relative_to(path): data for file, data in carried.items()}
+        documents: dict[str, Document] = {
+            file.relative_to(path): carried[file] if file in carried else _streamed(file)
+            for file in others
+            if file.is_file()
+        }
         source, plan = self._plan(path, renamed(weights, suffix, path), documents)
-        if skipped := [file.relative_to(path) for file in others if file not in carried]:
-            warn(f"leaving out {counted(len(skipped), 'large file')}, not weights: {some(skipped)}")
-        if JOB_FILE in documents:
-            warn(f"{JOB_FILE} is copied as it is: change its load path and load_ckpt_format")
+        if JOB_FILE in documents and (job := self._job(path, output)):
+            opening = {**documents, JOB_FILE: job.text.encode()}
+            plan = replace(plan, opening=opening, advisory=[JOB_FILE])
         options = {"form": self.format}
         about = {"source": str(path.absolute()), "options": options, "known": source.recorded}
         folder = OutputFolder(
@@ -66,8 +77,23 @@ class Rewriter:
         write(source, plan, plan.tasks, folder, self.reading, self.execution)
         return _written(source, plan, output.__truediv__)
 
+    def _job(self, path: Location, output: Location) -> Job | None:
+        """The folder's job.yaml, made to load the output. None if it does not load the folder."""
+        job, form = Job.read(path / JOB_FILE), form_of(path)
+        if not (form and form.loading and job.load_path):
+            return None
+        loaded = locate(job.load_path).resolve()
+        if loaded != form.load_path(path).resolve() and not (path / RECORD_FOLDER).is_dir():
+            return None
+        loading = replace(form.loading, file_format=self.format)
+        folder = str(form.load_path(output).resolve())
+        changes = {key: folder for key in (OLD_LOAD_PATH, keys.LOAD_PATH) if job.config.get(key)}
+        if job.trainer == "graph":
+            changes["load_ckpt_format"] = self.format
+        return job.with_keys(changes | launch_keys(job.stated, loading))
+
     def _plan(
-        self, path: Location, names: Mapping[Location, str], documents: Mapping[str, bytes]
+        self, path: Location, names: Mapping[Location, str], documents: Mapping[str, Document]
     ) -> tuple[Checkpoint, Plan]:
         """The files have no tensors in common, so each is a stage of its own."""
         files = WeightIndexer().all(list(names))
@@ -79,9 +105,11 @@ class Rewriter:
             raise no_tensors(path).error()
         if self.format == "ckpt":
             files = _without_empty(files)
-        note_strings({name for file in files for name in file.index.strings}, self.format)
+        note_strings(
+            {name for file in files for name in file.index.strings} - {NOTES_KEY}, self.format
+        )
         notes = {item for file in files for item in file.index.metadata.items()}
-        lost = sorted({key for key, _ in notes - {("format", "ms"), (REDUNDANCY_KEY, "False")}})
+        lost = sorted({key for key, _ in notes - _IMPLIED} - {NOTES_KEY})
         if lost and self.format == "ckpt":
             warn(f"a .ckpt has no place for the metadata {some(lost)}; left out")
         outputs = (OutputFile(names[file.path], self._contents(file)) for file in files)
@@ -93,13 +121,28 @@ class Rewriter:
         index, tensors = file.index, Checkpoint.of_file(file).tensors.values()
         entries = [Entry(tensor, Layout.replicated(len(tensor.shape))) for tensor in tensors]
         checksummed = index.checksum is not None
-        return Contents(self.format, entries, index.strings, index.metadata, checksummed)
+        strings, metadata = dict(index.strings), dict(index.metadata)
+        if notes := strings.pop(NOTES_KEY, None) or metadata.pop(NOTES_KEY, None):
+            (strings if self.format == "ckpt" else metadata)[NOTES_KEY] = notes
+        return Contents(self.format, entries, strings, metadata, checksummed)
 
 
 def _written(source: Checkpoint, plan: Plan, path_of: Callable[[str], Location]) -> Written:
     paths = tuple(path_of(name).public for name in plan.weight_names)
     tensors = counted(sum(len(file.index.tensors) for file in source.files), "tensor")
     return Written(paths, sum(task.size for task in plan.tasks), tensors)
+
+
+def _streamed(path: Location) -> Streamed:
+    """A file that is too large to hold."""
+    status = path.status()
+
+    def pieces() -> Iterator[bytes]:
+        with path.open(status) as source:
+            for at in range(0, status.size, _PIECE_BYTES):
+                yield bytes(source.read(at, min(_PIECE_BYTES, status.size - at)))
+
+    return Streamed(status.size, pieces)
 
 
 def _is_weights(path: Location) -> bool:
