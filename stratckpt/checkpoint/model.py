@@ -16,6 +16,9 @@ from stratckpt.strategy.model import Strategy
 from stratckpt.weights.dtypes import DType
 from stratckpt.weights.index import WeightFile, WeightFormat
 
+NOTES_KEY = "stratckpt.known"
+"""Where a lone file keeps what a folder's record would. It is no part of the content."""
+
 
 class Step(NamedTuple):
     epoch: int
@@ -112,11 +115,6 @@ class Tensor:
     def widest_element(self) -> int:
         """In bytes, among all the types that reading it goes through."""
         return self.dtype.size
-
-    @property
-    def recipe(self) -> object:
-        """How its values are made, as plain data that is the same on every machine."""
-        return self.name, self.dtype, self.shape, self.content, self.first_copy_only
 
     @property
     def shared_read(self) -> Hashable:
@@ -223,6 +221,7 @@ class Checkpoint:
         found: dict[str, str] = {}
         for file in reversed(list(self.files)):
             found |= file.index.strings
+        found.pop(NOTES_KEY, None)
         return dict(sorted(found.items()))
 
     @cached_property

@@ -21,14 +21,14 @@ def recipe_of(tensor: Tensor) -> str:
     if isinstance(tensor, View):
         pieces = ", ".join(map(_piece, tensor.pieces))
         scaled = (p.source for p in tensor.pieces if _code(p.source) == _DEQUANTIZE)
-        blocks = sorted({_fields(source)[0] for source in scaled}, key=repr)
+        blocks = sorted({_fields(source)[0] for source in scaled})
         return f"({tensor.name!r}, {tensor.dtype.name!r}, {tensor.shape}, [{pieces}], {blocks})"
     if isinstance(tensor, Computed):
         inputs = ", ".join(map(recipe_of, tensor.inputs))
         operation = f"{tensor.operation.code}{_fields(tensor)}"
         return f"({tensor.name!r}, {tensor.dtype.name!r}, {tensor.shape}, {operation}, [{inputs}])"
     stored = f"{tensor.shape}, {tensor.content!r}, {tensor.first_copy_only}"
-    return f"({tensor.name!r}, {_dtype(tensor.dtype)}, {stored})"
+    return f"({tensor.name!r}, {dtype_recipe(tensor.dtype)}, {stored})"
 
 
 def _piece(piece: Piece) -> str:
@@ -56,9 +56,12 @@ def _region(region: Region) -> str:
     return f"Region(start={region.start}, shape={region.shape}, stripes={stripes})"
 
 
-def _dtype(dtype: DType) -> str:
+def dtype_recipe(dtype: DType) -> str:
     return (
         f"DType(name={dtype.name!r}, code={dtype.code!r}, size={dtype.size}, "
         f"numpy={dtype.numpy!r}, dims_count_nibbles={dtype.dims_count_nibbles}, "
         f"packed_bits={dtype.packed_bits}, unaligned_shape={dtype.unaligned_shape})"
     )
+
+
+_dtype = dtype_recipe

@@ -118,11 +118,6 @@ class View(Tensor):
         return tuple(dict.fromkeys(stored for source in sources for stored in source.stored))
 
     @property
-    def recipe(self) -> object:
-        pieces = [(p.source.recipe, p.taken, p.placed, p.axes, None) for p in self.pieces]
-        return self.name, self.dtype.name, self.shape, pieces, []
-
-    @property
     def shared_read(self) -> Hashable:
         """What the two halves of a fused weight have in common."""
         if len(self.pieces) != 1 or not self.pieces[0].is_half or self.is_padded:

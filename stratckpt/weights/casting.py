@@ -57,8 +57,11 @@ class Rounding:
         self._name, self._dtype = name, dtype
         self._words = Scratch(np.uint32)
 
-    def into(self, out: Array, values: Array) -> None:
-        """`values` are float32 or float64. Raises if a finite one would become infinite."""
+    def into(self, out: Array, values: Array) -> bool:
+        """Round float32 or float64 `values`. Raises if a finite one would become infinite.
+
+        Returns False if some may be NaNs or infinities.
+        """
         to = self._dtype
         limit = 65504.0 if to.code == "F16" else 3e38
         is_in_range = -limit <= values.min() <= values.max() <= limit  # So none is a NaN either.
@@ -66,7 +69,7 @@ class Rounding:
             narrow = _to_odd(values) if values.itemsize > 4 > to.size else values
             if is_in_range and to.code == "BF16":
                 out[...] = self._upper_halves(narrow.view(np.uint32))
-                return
+                return True
             rounded = out.view(number_type(to))
             rounded[...] = narrow
             if not is_in_range and (lost := values[np.isinf(rounded) & np.isfinite(values)]).size:
@@ -75,6 +78,7 @@ class Rounding:
                     f"{to.name.lower()}",
                     hint="pick a --dtype with a wider range",
                 )
+        return bool(is_in_range)
 
     def _upper_halves(self, words: Array) -> Array:
         """bfloat16 is the upper half of a float32. This is twice as quick as ml_dtypes."""

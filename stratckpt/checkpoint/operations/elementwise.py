@@ -1,6 +1,6 @@
 """Operations whose every element is made from the same element of each input."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import fsum
 
@@ -10,7 +10,7 @@ from stratckpt.checkpoint.computed import Operand, Operation
 from stratckpt.checkpoint.model import Tensor
 from stratckpt.errors import StratckptError
 from stratckpt.weights.casting import Rounding, Scratch, arithmetic, chunks_of, precision_for
-from stratckpt.weights.numbers import as_numbers, is_floating, number_type
+from stratckpt.weights.numbers import Array, as_numbers, is_floating, number_type
 
 
 @dataclass(frozen=True)
@@ -83,4 +83,16 @@ class WeightedSum(Operation):
                 assert total is not None
                 if self.divisor != 1:
                     total /= self.divisor
-                rounding.into(out.bits[at], total)
+                if not rounding.into(out.bits[at], total) and len(inputs) > 1:
+                    terms_here = (as_numbers(one.bits[at], one.dtype) for one in inputs)
+                    _refuse_spreading(total, terms_here, out.name)
+
+
+def _refuse_spreading(total: Array, terms: Iterable[Array], name: str) -> None:
+    """One save's NaN would spoil the mean of all. An infinity that all have, a mask's, stays."""
+    places = ~np.isfinite(total)
+    if any((term[places].astype(total.dtype) != total[places]).any() for term in terms):
+        raise StratckptError(
+            f"{name} has a NaN or an infinity in one of the saves to average",
+            hint="find the last good save with show --steps --stats, and give it as --step",
+        )

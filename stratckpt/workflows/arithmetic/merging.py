@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from stratckpt.checkpoint.model import Checkpoint, Tensor
-from stratckpt.errors import StratckptError
+from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.huggingface import config_path, read_config
 from stratckpt.forms.opening import open_run
 from stratckpt.forms.peft import WEIGHTS
@@ -12,6 +12,7 @@ from stratckpt.jobs.adapters import keys_without_lora
 from stratckpt.jobs.job import read_job
 from stratckpt.models import Model, config_json
 from stratckpt.models.adapters import Factor
+from stratckpt.models.comparing import differences
 from stratckpt.models.family import Hub
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Edits, Reading
@@ -19,6 +20,7 @@ from stratckpt.origin import adapters as evidence
 from stratckpt.origin.adapters import Alpha, lone_adapters, read_object, settled_alpha
 from stratckpt.origin.rows import RowOrders
 from stratckpt.storage.location import Location
+from stratckpt.text import some
 from stratckpt.views.edits import parameter_names, with_names
 from stratckpt.views.lora import mindformers, peft
 from stratckpt.views.lora.mindformers import TIED
@@ -30,6 +32,7 @@ from stratckpt.workflows.arithmetic.inputs import (
     weights_alone,
 )
 from stratckpt.workflows.arithmetic.opener import Opener
+from stratckpt.workflows.huggingface import imported
 
 
 def own_merged(viewed: Viewed, alpha: float | None, reading: Reading) -> Viewed:
@@ -76,30 +79,64 @@ def with_adapter(
 ) -> tuple[Checkpoint, Viewed]:
     """The adapter at `path` as it was opened, and `viewed` with it merged. `folder` is --model."""
     viewed, hub_model = in_plain_tensors(weights_alone(viewed))
-    run, origin = viewed.checkpoint, viewed.origin
-    require_in_view(run)
-    is_hub = has_huggingface_names(run.names)
+    require_in_view(viewed.checkpoint)
     if _is_peft(path):
         source, updates = _peft_updates(path, reading, edits)
-        if is_hub or updates.shapes.keys() <= run.tensors.keys():
-            return source, _with_tensors(viewed, _merged_by_name(run, updates, hub_model))
-        model = _model_of(viewed, folder)
-    else:
-        source, saved = open_one(path, reading)
-        updates = _saved_updates(saved, edits, reading)
-        assert saved.origin.adapters
-        if not is_hub and _have_same_rows(updates, saved, origin.rows):
-            ends = mindformers.vocabulary_ends(origin.network)
-            return source, _with_tensors(viewed, updates.merged_into(run.tensors, *ends))
-        model = hub_model or _model_of(viewed, folder, saved.origin.model)
-        if saved.origin.model:
-            saved.origin.model.require_same_heads(model, "the adapter's job", "the base")
-        naming = saved.origin.adapters.naming
-        updates = mindformers.under_hub_names(updates, naming, model, saved.origin.rows)
-        if is_hub:
-            return source, _with_tensors(viewed, _merged_by_name(run, updates, model))
-    merged = mindformers.merged_by_parts(run.tensors, updates, model, origin.rows)
-    return source, _with_tensors(viewed, merged)
+        return source, _with_hub_updates(viewed, updates, hub_model, folder)
+    source, saved = open_one(path, reading)
+    updates, trained = _saved_updates(saved, edits, reading), saved.origin.model
+    if base := hub_model or viewed.origin.model:
+        viewed = _as_trained(viewed, base, trained, is_stated=reading.config is not None)
+    run, origin = viewed.checkpoint, viewed.origin
+    is_hub = has_huggingface_names(run.names)
+    if (
+        not is_hub
+        and updates.shapes.keys() <= run.tensors.keys()
+        and _rows_agree(updates, saved, origin.rows)
+    ):
+        ends = mindformers.vocabulary_ends(origin.network)
+        return source, _with_tensors(viewed, updates.merged_into(run.tensors, *ends))
+    assert saved.origin.adapters
+    model = hub_model or _model_of(viewed, folder, trained)
+    updates = mindformers.under_hub_names(
+        updates, saved.origin.adapters.naming, model, saved.origin.rows
+    )
+    return source, _with_hub_updates(viewed, updates, model, folder)
+
+
+def _with_hub_updates(
+    viewed: Viewed, updates: Updates, model: Model | None, folder: Location | None
+) -> Viewed:
+    """Merge updates that have Hugging Face's names, into a base under any names."""
+    run, origin = viewed.checkpoint, viewed.origin
+    if has_huggingface_names(run.names) or not origin.named:
+        hub = model.family.hub if model else Hub
+        return _with_tensors(viewed, updates.merged_into(run.tensors, hub.embedding, hub.head))
+    model = _model_of(viewed, folder, model)
+    return _with_tensors(
+        viewed, mindformers.merged_by_parts(run.tensors, updates, model, origin.rows)
+    )
+
+
+def _as_trained(viewed: Viewed, base: Model, trained: Model | None, *, is_stated: bool) -> Viewed:
+    """The base as the adapter's job computed with it, such as with another rope, if that is stated.
+
+    Without --config the result is the base's own model, as it is for a PEFT adapter.
+    """
+    if not trained:
+        return viewed
+    trained.require_same_heads(base, "the adapter's job", "the base")
+    if not (found := differences(trained, base)):
+        return viewed
+    if not is_stated:
+        listed = some(list(map(str, found)), 4)
+        warn(f"the result computes as the base does; with --config, as the adapter's job: {listed}")
+        return viewed
+    if has_huggingface_names(viewed.checkpoint.names):  # An export then states the difference.
+        viewed = imported(viewed, Reading(), Edits(), None, like=trained)
+    assert viewed.origin.model
+    model = replace(viewed.origin.model, settled={**base.forward, **trained.forward})
+    return viewed.showing(viewed.checkpoint, model=model, job=None)
 
 
 def _is_peft(path: Location) -> bool:
@@ -138,8 +175,8 @@ def _saved_updates(saved: Viewed, edits: Edits, reading: Reading) -> Updates:
     return Updates(run.path, added, {name: run.tensors[name] for name in trained})
 
 
-def _have_same_rows(updates: Updates, saved: Viewed, base: RowOrders) -> bool:
-    """Whether an adapter's tensors fit the base's as they stand, with fused rows in one order."""
+def _rows_agree(updates: Updates, saved: Viewed, base: RowOrders) -> bool:
+    """Whether an adapter has its fused rows in the base's order."""
     assert saved.origin.adapters
     naming, rows = saved.origin.adapters.naming, saved.origin.rows
     names = {name: Factor(name, "b", naming).name for name in updates.added}
@@ -152,11 +189,6 @@ def _have_same_rows(updates: Updates, saved: Viewed, base: RowOrders) -> bool:
         if ours.ratio != () and ours.cuts[:1] != theirs.cuts[:1]:
             return False
     return True
-
-
-def _merged_by_name(run: Checkpoint, updates: Updates, model: Model | None) -> dict[str, Tensor]:
-    hub = model.family.hub if model else Hub
-    return updates.merged_into(run.tensors, hub.embedding, hub.head)
 
 
 def _model_of(base: Viewed, folder: Location | None, other: Model | None = None) -> Model:

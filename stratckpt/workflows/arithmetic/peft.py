@@ -80,6 +80,8 @@ def exported(viewed: Viewed, reading: Reading, edits: Edits, folder: Location | 
 def _model(viewed: Viewed, config: Keys | None, reading: Reading) -> Model:
     """The model that was trained. An adapter is served on `config`'s, so that must be the same."""
     where = viewed.checkpoint.path
+    if config and not (viewed.origin.model or viewed.origin.job):
+        return config_json.model_of(config, where)  # The adapter is the same whatever the job was.
     model = trained_model(viewed.origin, config, reading, where)
     if config and (found := differences(model, config_json.model_of(config, where))):
         problem = Problem(

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from stratckpt.errors import StratckptError
 from stratckpt.forms.form import Form
+from stratckpt.forms.huggingface import config_path
 from stratckpt.options import Edits, Reading
 from stratckpt.storage.location import Location, locate
 from stratckpt.views.viewed import Viewed
@@ -67,6 +68,8 @@ def exported(
 
     if form.is_adapter:
         return peft.exported(viewed, reading, edits, model)
+    if edits.adapter and not model and config_path(viewed.checkpoint.path).is_file():
+        model = viewed.checkpoint.path  # Merging may have given it MindFormers' names.
     viewed = huggingface.exported(viewed, reading, edits, model)
     return quantizing.quantized(viewed) if edits.quantize else viewed
 

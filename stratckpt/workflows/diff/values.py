@@ -17,6 +17,7 @@ from stratckpt.core import names
 from stratckpt.core.box import Box
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault
+from stratckpt.forms.huggingface import config_path, read_config
 from stratckpt.forms.opening import open_run
 from stratckpt.models import Model
 from stratckpt.options import Reading
@@ -24,6 +25,7 @@ from stratckpt.progress import Progress
 from stratckpt.results.values import TensorDiff, ValueDiff
 from stratckpt.text import dims
 from stratckpt.views.edits import parameter_names
+from stratckpt.views.huggingface.plain import QUANTIZATION, dequantized_tensors, is_readable
 from stratckpt.weights import numbers
 from stratckpt.workflows.diff import Side
 from stratckpt.workflows.diff.aligning import aligned, is_translated
@@ -72,6 +74,8 @@ def compare_values(
     saved = [open_run(path, replace(how, allow_missing=True)) for path, how in (side_a, side_b)]
     sides = (saved[0], side_a[1]), (saved[1], side_b[1])
     a, b, unaligned = aligned(*sides)
+    if tolerance:
+        a, b = _dequantized(a), _dequantized(b)
     known = {name for run in (a, b) for name in (*run.tensors, *run.strings)}
     if glob is not None:
         names.require_match(glob, known, "--param")
@@ -109,6 +113,17 @@ def compare_values(
     if by_change:
         differences.sort(key=_by_change)
     return ValueDiff(tuple(differences), len(chosen & a.tensors.keys() & b.tensors.keys()), total)
+
+
+def _dequantized(run: Checkpoint) -> Checkpoint:
+    """FP8 weights mean nothing without their scales, so a tolerance applies to the products."""
+    has_fp8 = any(tensor.dtype.code.startswith("F8") for tensor in run.tensors.values())
+    if not has_fp8 or not (path := config_path(run.path)).is_file():
+        return run
+    config = read_config(path)
+    if not (config.get(QUANTIZATION) and is_readable(config)):
+        return run
+    return replace(run, tensors=dequantized_tensors(run.tensors, config, run.path))
 
 
 def _width(tensor: Tensor) -> int:
