@@ -23,7 +23,6 @@ from stratckpt.models.adapters import Lora
 from stratckpt.models.huggingface import CONFIG
 from stratckpt.models.sizes import Sizes, usual_keys
 from stratckpt.options import YAML_SUFFIXES, StrPath
-from stratckpt.results import FormName
 from stratckpt.storage.documents import parse_json, read_document
 from stratckpt.storage.location import Location, locate
 
@@ -92,12 +91,6 @@ class Job:
     def resumes(self) -> bool:
         """Whether it loads the optimizer's state and its place in the data too."""
         return loading.read_resumes(self.config, self.trainer)
-
-    @property
-    def form(self) -> FormName | None:
-        if not (found := self.loading):
-            return None
-        return "checkpoint2" if found.is_checkpoint2 else found.file_format
 
     @property
     def trains(self) -> bool:

@@ -88,9 +88,3 @@ CALLBACKS = "callbacks"
 GLOBAL_BATCH = "training.global_batch_size"
 BATCH_RAMP = "training.rampup_batch_size"
 STEPS = "training.steps"
-
-
-def read_batch_size(config: Any, degrees: Any) -> int:
-    from stratckpt.jobs.job import Job
-
-    return Job(config, degrees.trainer).batch_size(degrees)

@@ -19,7 +19,6 @@ from stratckpt.launching.batching import BatchChoice
 from stratckpt.launching.key_lines import KeyLines
 from stratckpt.launching.skipping import cleared_keys, skip_keys
 from stratckpt.options import JOB_FILE
-from stratckpt.results import FormName
 from stratckpt.risks import Risk
 
 
@@ -160,37 +159,3 @@ class LaunchSettings:
 
 def _schedule(job: Job) -> list[object]:
     return list(schedule_sections(job.config, job.trainer).values())
-
-
-@dataclass(frozen=True, kw_only=True)
-class Handover:
-    old: Parallelism
-    new: Parallelism
-    form: FormName
-    resumes: bool
-    has_experts: bool
-    batch_size: int | None
-    samples: int | None
-
-    def _settings(self, path: str, options: keys.Keys) -> LaunchSettings:
-        ways = {"ckpt": loading.CKPT_RANKS, "safetensors": loading.SAFETENSORS_RANKS}
-        ways |= {"unified": loading.UNIFIED, "checkpoint2": loading.CHECKPOINT2}
-        return LaunchSettings(
-            old=self.old,
-            new=self.new,
-            loading=ways[self.form],
-            load_path=path,
-            resumes=self.resumes,
-            batch_size=self.batch_size,
-            samples=self.samples,
-            model_keys=options,
-        )
-
-    def job_text(self, job: Job, load_path: str) -> str:
-        return self._settings(load_path, {}).job(job).text
-
-    def key_lines(
-        self, load_path: str, options: keys.Keys, *, with_degrees: bool, is_mcore: bool
-    ) -> list[str]:
-        settings = self._settings(load_path, options)
-        return settings.key_lines(with_degrees=with_degrees, is_mcore=is_mcore)

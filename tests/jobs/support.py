@@ -70,7 +70,7 @@ def entries(path):
     files = [path] if path.is_file() else sorted(path.iterdir(), key=lambda p: (len(p.name), p))
     found = {}
     for number, file in enumerate(files):
-        for name, item in json.loads(file.read_text())["parallel_layout_item"].items():
+        for name, item in json.loads(file.read_text()).get("parallel_layout_item", {}).items():
             stage, own = name.split("-", 1) if name[0].isdigit() else (number, name)
             found[int(stage), own] = item
     return found

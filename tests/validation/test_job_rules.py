@@ -134,6 +134,9 @@ CASES = [
     Case("JOB027", "graph", "only_save_strategy", True, False),
     Case("JOB027", DENSE, SHARDING, {"optimizer_level": "zero3"}, {"optimizer_level": "level3"}),
     Case("JOB028", CONTEXT, f"{MODEL}.seq_length", 33, 34),
+    Case("JOB028", MOE, f"{MODEL}.seq_length", 33, 34),
+    Case("JOB019", DENSE, SIZE, 16, 3),
+    Case("JOB023", CONTEXT, f"{DEGREES}.ulysses_degree_in_cp", 4, 2),
     Case("JOB030", DENSE, "context.max_device_memory", "0.001GB", "1GB"),
 ]
 

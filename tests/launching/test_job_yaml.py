@@ -6,8 +6,6 @@ import shutil
 import pytest
 
 import stratckpt
-from stratckpt.jobs.batch import GlobalBatch
-from stratckpt.jobs.parallelism import Parallelism
 from tests import naive
 from tests.jobs.support import SAVES, at, parsed, printed_keys, varied, yaml_of
 from tests.support import EXAMPLES, RUNS, cli, fails, report
@@ -49,7 +47,7 @@ def test_a_job_with_a_base_works_from_where_it_is_written(tmp_path, monkeypatch)
     monkeypatch.chdir("/")
     assert_launchable(tmp_path / "out")
     keys = "parallel_config.micro_batch_num", "runner_config.gradient_accumulation_steps"
-    assert written(tmp_path / "out", *keys, "data_skip_steps") == [24, 1, None]
+    assert written(tmp_path / "out", *keys, "data_skip_steps") == [24, 1, 125]
 
 
 def test_a_record_remembers_what_layouts_do_not_show(tmp_path):
@@ -57,29 +55,13 @@ def test_a_record_remembers_what_layouts_do_not_show(tmp_path):
     assert stratckpt.describe(tmp_path).setting.degrees == "dp 1, mp 4, pp 1, ep 2, cp 2"
 
 
-@pytest.mark.parametrize(
-    ("old", "size", "new", "expected"),
-    [
-        (GlobalBatch(8, 2, 3), 48, Parallelism(dp=6), (2, 4)),
-        (GlobalBatch(8, 2, 3), 48, Parallelism(dp=16), (1, 3)),
-        (GlobalBatch(8), 15, Parallelism(dp=6), (1, 2)),  # 12 and 18 are as near.
-        (GlobalBatch(8), 16, Parallelism(dp=6), (1, 3)),
-        (GlobalBatch(2, 4), 8, Parallelism(dp=2, pp=4), (1, 4)),
-        (GlobalBatch(8), 8, Parallelism(dp=8, pp=2), (1, 2)),
-        (GlobalBatch(8), 8, Parallelism(), (8, 1)),
-        (GlobalBatch(4, 1, 2, copies=2), 16, Parallelism(dp=2), (1, 4)),
-    ],
-)
-def test_the_nearest_batch(old, size, new, expected):
-    batch = old.nearest(size, new)
-    assert (batch.micro_size, batch.micro_count) == expected
-
-
-def test_a_batch_that_cannot_be_kept_is_named_with_the_position(tmp_path):
+def test_a_batch_that_cannot_be_kept_is_refused_until_a_new_one_is_given(tmp_path):
     source = SAVES["pynative16"], "--config", yaml_of("pynative16")
-    outcome = cli("reshard", *source, "--dp", 14, "--opt-shard", "full", "-o", tmp_path)
-    assert "batch of 32, so it becomes 28" in outcome.said and "sample 3836" in outcome.said
-    assert written(tmp_path, "training.global_batch_size") == [28]
+    words = "reshard", *source, "--dp", 14, "--opt-shard", "full", "-o", tmp_path
+    fails(*words, saying=["batch of 32", "--dp 16", "--new-batch 28"])
+    assert not any(tmp_path.iterdir())
+    assert "sample 3836" in cli(*words, "--new-batch", 28).said
+    assert written(tmp_path, "training.global_batch_size", "training.steps") == [28, 1143]
     assert_launchable(tmp_path, "--devices", 14)
 
 
@@ -109,11 +91,9 @@ def test_a_job_cuts_a_unified_output_itself(tmp_path):
     assert_launchable(tmp_path)
 
 
-def test_checkpoint2_without_a_yaml_warns_of_its_new_form():
-    assert "--as checkpoint2" in cli("reshard", RUN, "--dp", 2, "--dry-run").said
-    assert not cli("reshard", RUN, "--dp", 2, "--as", "checkpoint2", "--dry-run").err
+def test_the_pynative_trainer_loads_only_checkpoint2():
     pynative = "--to", yaml_of("pynative16"), "--devices", 16, "--as", "ckpt", "--dry-run"
-    fails("reshard", SAVES["pynative8"], *pynative, saying="only Checkpoint 2.0")
+    fails("reshard", SAVES["pynative8"], *pynative, saying="cannot load rank files")
 
 
 def test_whole_weights_start_a_fresh_job(tmp_path):
@@ -144,6 +124,7 @@ def test_whole_weights_start_a_fresh_job(tmp_path):
 
 def test_the_printed_keys_for_whole_weights_leave_no_degree_to_the_old_job(tmp_path):
     cli("reshard", RUN, "--as", "unified", "-o", tmp_path / "whole")
+    (tmp_path / "whole" / "job.yaml").unlink()
     keys = printed_keys(cli("reshard", tmp_path / "whole", "--dp", 2, "-o", tmp_path / "out"))
     assert (at(keys, "parallel_config.expert_parallel"), at(keys, "model.model_config.offset")) == (
         1,
@@ -154,7 +135,9 @@ def test_the_printed_keys_for_whole_weights_leave_no_degree_to_the_old_job(tmp_p
 
 def test_the_printed_keys_are_complete(tmp_path):
     degrees = "--dp", 2, "--ep", 2, "--pp", 2, "--offset", "[1,-1]", "--as", "checkpoint2"
-    keys = printed_keys(cli("reshard", RUN, *degrees, "-o", tmp_path / "out"))
+    alone = shutil.copytree(RUN, tmp_path / "far" / "run")  # With no YAML beside it.
+    flags = "--cp", 1, "--fused-fixed", "*", "-o", tmp_path / "out"
+    keys = printed_keys(cli("reshard", alone, *degrees, *flags))
     job = tmp_path / "out" / "job.yaml"
     job.write_text(f"base_config: {JOB}\n" + "".join(f"{k}: {v}\n" for k, v in keys.items()))
     assert_launchable(tmp_path / "out")
