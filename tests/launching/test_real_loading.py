@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.oracle, needs_shared]
 
 STEP, BATCH = 20, 16
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 64, "num_hidden_layers": 2}
-GQA = SMALL | {"head_dim": 8}
+GQA = SMALL | {"head_dim": 8, "compute_dtype": "float16"}  # The oracle cannot gather bfloat16.
 MODELS = {
     "qwen3": ("qwen3_dp4_mp2_opt", GQA),
     "qwen3_tied": ("qwen3_dp4_mp2_opt", GQA | {"tie_word_embeddings": True}),
@@ -107,9 +107,9 @@ def trained_tensors(job, optimizer):
     return tensors
 
 
-def compiled_cuts(cwd, rank):
+def compiled_cuts(output_dir, rank):
     """The layouts that the compiler gave a rank as it loaded."""
-    [path] = (p for p in cwd.rglob(f"*strategy_rank_{rank}.ckpt") if "out" not in p.parts)
+    path = output_dir / "strategy" / f"ckpt_strategy_rank_{rank}.ckpt"
     return {
         item.param_name: naive.Cut(
             tuple(item.parallel_layouts.dev_matrix[0].dim),
@@ -121,7 +121,8 @@ def compiled_cuts(cwd, rank):
 
 
 def assert_ranks_resume(load, out, saved, tmp_path, *, step=STEP, batch=BATCH):
-    setting = Job.read(locate(out / "job.yaml")).stated
+    job = Job.read(locate(out / "job.yaml"))
+    setting = job.stated
     ranks = sorted({0, setting.devices - 1})
     cwd = tmp_path / "launch"
     cwd.mkdir()
@@ -133,7 +134,7 @@ def assert_ranks_resume(load, out, saved, tmp_path, *, step=STEP, batch=BATCH):
         assert held.pop("scale_sense", 1) == 1
         place = json.loads((cwd / f"held/rank_{rank}.json").read_text())
         assert (place["skipped_steps"], place["global_batch_size"]) == (step, batch)
-        cuts = compiled_cuts(tmp_path, rank)
+        cuts = compiled_cuts(cwd / job.config.get("output_dir", "output"), rank)
         # Accumulators are zero between steps, and Muon never reads its placeholders.
         names = [n for n in held if "." in n and "accu_grads" not in n and "placeholder" not in n]
         assert not set(names) - saved.keys()
