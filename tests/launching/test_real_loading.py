@@ -56,7 +56,7 @@ SETTINGS = [
     "deepseek muon safetensors --dp 2 --mp 2 --ep 2",
     "deepseek muon checkpoint2 --dp 1 --mp 2 --ep 2",
     "deepseek_concat fused checkpoint2 --dp 2 --mp 2 --pp 2 --ep 2",
-    "qwen3 muon unified --dp 2 --mp 4",
+    "deepseek muon unified --dp 2 --pp 2",
 ]
 """The model, the optimizer, the output's form and the flags."""
 
