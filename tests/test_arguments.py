@@ -26,10 +26,10 @@ FUNCTIONS = [
 @pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 def test_every_argument_of_every_function_is_checked(function):
     parameters = inspect.signature(function).parameters
-    required = [name for name, one in parameters.items() if one.default is one.empty]
+    required = {name: object() for name, one in parameters.items() if one.default is one.empty}
     for name in parameters:
         with pytest.raises(StratckptError, match=f"^{name} is <object"):
-            function(**{name: object()}, **dict.fromkeys(set(required) - {name}))
+            function(**{name: object()} | required)
 
 
 @pytest.mark.parametrize("options", [stratckpt.Reading, stratckpt.Degrees, stratckpt.Edits])

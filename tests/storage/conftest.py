@@ -4,7 +4,8 @@ import uuid
 
 import pytest
 
-from stratckpt.storage.s3 import service
+from stratckpt.storage.s3 import service, uploads
+from tests.storage.memory import Memory
 from tests.storage.proxy import Proxy
 from tests.storage.support import KEY, SECRET, SMALL, TOKEN, Bucket, client_for
 
@@ -58,3 +59,14 @@ def bucket(proxy, servers):
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
     return SMALL.save_run(tmp_path_factory.mktemp("cloud") / "run")
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """Every URL leads to this."""
+    memory = Memory()
+    monkeypatch.setattr(service, "connect", lambda scheme: memory)
+    monkeypatch.setattr(service, "_FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(uploads, "_COMPLETION_SECONDS", 0.2)
+    monkeypatch.setattr(uploads, "_COMPLETION_PAUSE_SECONDS", 0.01)
+    return memory

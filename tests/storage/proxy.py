@@ -19,6 +19,7 @@ class Refusal(NamedTuple):
     status: int
     code: str
     message: str = ""
+    headers: dict | None = None
 
 
 class Proxy(ThreadingHTTPServer):
@@ -36,6 +37,9 @@ class Proxy(ThreadingHTTPServer):
     def reset(self):
         self.requests, self.fault, self.page_size = [], lambda request: None, None
 
+    def before_body(self):
+        """A test may stall here."""
+
     def handle_error(self, *_):
         """Clients hang up."""
 
@@ -45,6 +49,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def relay(self):
+        self.server.before_body()
         proxy, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         headers = {k.lower(): v for k, v in self.headers.items() if k.lower() != "expect"}
         request = Request(self.command, unquote(self.path), headers)
@@ -53,7 +58,11 @@ class _Handler(BaseHTTPRequestHandler):
             fault = proxy.fault(request)
             if isinstance(fault, Refusal):
                 text = f"<Error><Code>{fault.code}</Code><Message>{fault.message}</Message></Error>"
-                answer = fault.status, [("Content-Length", len(text))], text.encode()
+                answer = (
+                    fault.status,
+                    [("Content-Length", len(text)), *(fault.headers or {}).items()],
+                    text.encode(),
+                )
             elif fault != DROP:
                 answer = self._forward(headers, body)
         self.close_connection = fault in (DROP, LOSE_ANSWER, CUT_BODY)

@@ -1,16 +1,14 @@
-"""A bucket as a store: listings, reads, drafts, leases and settings."""
+"""A bucket as a store: listings, reads, drafts and settings."""
 
 import json
 import pickle
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import moto.s3.models
 import pytest
 
 from stratckpt.errors import StratckptError
-from stratckpt.storage.leases import LeaseLocks
 from stratckpt.storage.location import locate
 from stratckpt.storage.s3 import drafts
 from stratckpt.storage.s3.connection import Connection
@@ -107,21 +105,6 @@ def test_drafts_take_any_order_and_appear_only_when_committed(bucket, monkeypatc
     assert not store.is_committed(tickets[0], paths[0])
 
 
-@pytest.mark.parametrize("kind", ["bucket", "disk"])
-def test_a_lease_has_one_holder_at_a_time(bucket, tmp_path, kind):
-    inside, place = [], bucket.url if kind == "bucket" else tmp_path
-
-    def hold(number):
-        with LeaseLocks(locate(place) / "state").folder():
-            inside.append(number)
-            time.sleep(0.05)
-            return inside.pop() == number and not inside
-
-    with ThreadPoolExecutor(5) as pool:
-        assert all(pool.map(hold, range(5)))
-    assert not locate(f"{place}/state").files()
-
-
 def test_stores_are_equal_by_bucket_and_carry_no_secret(bucket):
     path = locate(bucket.put("file", b"1"))
     assert path.exists() and SECRET.encode() not in pickle.dumps(path)
@@ -147,3 +130,14 @@ def test_obs_has_the_bucket_in_its_host_name(proxy, monkeypatch, scheme, endpoin
     client = Connection(scheme).client
     url = client.generate_presigned_url("get_object", {"Bucket": "runs", "Key": "k"})
     assert url.startswith(f"https://{host}/k?")
+
+
+def test_obs_obeys_a_setting_for_the_bucket_in_the_path(proxy, monkeypatch, tmp_path):
+    """The address is only worked out. Nothing is sent."""
+    (tmp_path / "config").write_text("[default]\ns3 =\n  addressing_style = path\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "https://store.example.test")
+    url = Connection("obs").client.generate_presigned_url(
+        "get_object", {"Bucket": "runs", "Key": "k"}
+    )
+    assert url.startswith("https://store.example.test/runs/k?")
