@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from stratckpt.checkpoint.checks.checksums import crc_of_range
-from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.model import NOTES_KEY, Checkpoint
 from stratckpt.checkpoint.reader import Reader
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.findings import Fault, Problem
@@ -28,8 +28,6 @@ from stratckpt.storage.location import Location
 from stratckpt.storage.store import Extent
 from stratckpt.weights.index import WeightFile
 
-NOTES_KEY = "stratckpt.known"
-"""Under this, a file that stands alone keeps what a record would know."""
 _DEEPEST_LINK = 3  # checkpoint/iteration_N/FILE
 _COPY_AGAIN = "copy it again; --no-verify reads a file that was changed on purpose"
 

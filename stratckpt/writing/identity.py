@@ -7,7 +7,7 @@ a fact holds, give it a new key.
 from functools import cache
 
 from stratckpt.checkpoint.model import Checkpoint
-from stratckpt.checkpoint.recipes import _dtype, recipe_of
+from stratckpt.checkpoint.recipes import dtype_recipe, recipe_of
 from stratckpt.core.layout import Layout
 from stratckpt.planning.plan import Contents, Plan
 from stratckpt.record.identity import ALL_FILES, Identity, Verbatim, digest
@@ -49,7 +49,7 @@ def _source_facts(source: Checkpoint) -> dict[str, str]:
 def _spelt(stored: StoredTensor) -> Verbatim:
     extents = ", ".join(f"Extent(offset={at}, length={length})" for at, length in stored.extents)
     extents += "," * (len(stored.extents) == 1)
-    fields = f"dtype={_dtype(stored.dtype)}, shape={stored.shape}, extents=({extents})"
+    fields = f"dtype={dtype_recipe(stored.dtype)}, shape={stored.shape}, extents=({extents})"
     return Verbatim(f"StoredTensor({fields})")
 
 

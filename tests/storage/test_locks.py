@@ -112,4 +112,4 @@ def test_a_second_command_keeps_off_a_live_ones_work(memory, run, tmp_path, monk
 
     assert not stratckpt.reshard(run, out, TARGET, ranks=[0], progress=Rivals()).awaited_ranks
     assert results[0].awaited_ranks == (0,) and not (locate(out) / ".stratckpt").exists()
-    assert not stratckpt.diff_values(run, out).tensors
+    assert not stratckpt.diff_values(run, out).differences
