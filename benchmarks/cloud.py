@@ -1,31 +1,35 @@
 """`reshard` from bucket to bucket, against rclone passing the same bytes through this machine.
 
-The case `footprint` measures the memory and the disk that an output of 50 GB takes instead.
+The case `footprint` measures the memory and the disk that a large output takes instead.
 It needs the usual AWS_* variables, and `rclone` with the same service as its remote `s3:`.
 """
 
-import argparse
 import os
-import resource
-import statistics
 import subprocess
 import tempfile
 import threading
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from urllib.parse import unquote
 
 import psutil
 
 import stratckpt
 from benchmarks.llama import Llama
 from benchmarks.measure import STRATCKPT, measure
+from benchmarks.proxy import DelayingProxy
+from benchmarks.race import entrants, options, race
 
 CASES = {
     "pp2": ((2, 2, 2), "safetensors"),
     "pp2-ckpt": ((2, 2, 2), "ckpt"),
     "mp8": ((2, 8, 1), "safetensors"),
+    "stages": ((2, 4, 2), "safetensors"),
 }
-RCLONE = "rclone --disable copy"
+SAME_CONCURRENCY = ["--transfers=8", "--multi-thread-streams=0", "--s3-upload-concurrency=1"]
+"""Eight uploads at a time, each fed by one download, as stratckpt's eight threads have."""
+ENDPOINT_VARIABLES = "AWS_ENDPOINT_URL", "RCLONE_CONFIG_S3_ENDPOINT"
 
 
 def rclone(*words, check=True):
@@ -59,92 +63,99 @@ def watching_disk(folder):
         watcher.join()
 
 
-def cost_of(command, folder):
-    """Seconds, seconds of the client's CPU, and the peak MiB of memory and of disk."""
-    os.sync()
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    with watching_disk(folder) as sizes:
-        cost = measure("env", f"TMPDIR={folder}", *command)
-    cpu = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-    return cost.seconds, cpu, cost.peak_mib, max(sizes) / 2**20
-
-
 def is_exact(target, output, folder):
     with tempfile.TemporaryDirectory(dir=folder) as copy:
         rclone("copy", f"s3:{output}", copy)
         return target.holds_its_values(Path(copy, "checkpoint"))
 
 
-def compare(prefix, target, form, folder, rounds):
-    source, output = f"{prefix}/{form}", f"{prefix}/output"
+def kind_of_request(head):
+    method, target, _ = head.split(maxsplit=2)
+    if "x-amz-copy-source:" in head.lower():
+        return "parts copied"
+    if method == "PUT" and "partNumber=" in target:
+        return "parts sent"
+    return "reads" if method in ("GET", "HEAD") and "/source-" in unquote(target) else "others"
+
+
+def compare(prefix, case, folder, arguments, proxy):
+    degrees, form = CASES[case]
+    target = Llama(*degrees, arguments.layers)
+    source, output = f"{prefix}/source-{form}", f"{prefix}/output"
     to = "--to", target.save_strategy(folder / "target.ckpt")
-    tools = {
-        RCLONE: ["rclone", "copy", "--disable", "copy", f"s3:{source}", f"s3:{output}"],
-        "stratckpt": [*STRATCKPT, "reshard", f"s3://{source}", *to, "-o", f"s3://{output}"],
-    }
-    costs, exact = {name: [] for name in tools}, None
-    for _ in range(rounds):
-        for name, command in tools.items():
-            costs[name].append(cost_of(command, folder))
-            if name != RCLONE and exact is None:
-                exact = is_exact(target, output, folder)
-            rclone("purge", f"s3:{output}")
-    print(f"to dp {target.dp}, mp {target.mp}, pp {target.pp}, .{form}")
-    for name, own in costs.items():
-        seconds, cpu, memory, disk = zip(*own, strict=True)
-        ratios = [a / b[0] for a, b in zip(seconds, costs[RCLONE], strict=True)]
-        print(
-            f"  {name:21} {statistics.median(seconds):5.1f} s  {statistics.median(ratios):4.2f} × "
-            f"({min(ratios):.2f} to {max(ratios):.2f})  CPU {statistics.median(cpu):4.1f} s  "
-            f"memory {max(memory):3.0f} MiB  disk {max(disk):3.0f} MiB",
-            flush=True,
-        )
-    print("  exact" if exact else "  WRONG")
-    return exact
+    copy = ["rclone", "copy", "--disable", "copy", f"s3:{source}", f"s3:{output}"]
+    tools = entrants(arguments, "reshard", f"s3://{source}", *to, "-o", f"s3://{output}")
+    tools = {"rclone": copy + SAME_CONCURRENCY * bool(arguments.latency), **tools}
+    title = f"to dp {target.dp}, mp {target.mp}, pp {target.pp}, .{form}"
+    if proxy:
+        settings = [f"{name}={proxy.url}" for name in ENDPOINT_VARIABLES]
+        tools = {name: ["env", *settings, *command] for name, command in tools.items()}
+        title += f", {arguments.latency} ms added to each request"
+
+    def prepare():
+        rclone("purge", f"s3:{output}", check=False)
+        os.sync()
+        if proxy:
+            proxy.take_counts()
+
+    def requests(_):
+        counts = sorted(proxy.take_counts().items()) if proxy else ()
+        return ", ".join(f"{count} {kind}" for kind, count in counts)
+
+    exact = partial(is_exact, target, output, folder)
+    return race(
+        title, tools, rounds=arguments.rounds, prepare=prepare, is_exact=exact, remark=requests
+    )
 
 
-def speed(prefix, folder, degrees, form, layers, rounds):
+def speed(prefix, cases, folder, arguments):
     with tempfile.TemporaryDirectory(dir=folder) as name:
-        saved = Llama(2, 4, layers=layers).save_run(Path(name, "safetensors"))
-        source = Path(name, form)
-        if source != saved:
-            stratckpt.convert(saved, source, form=form)
-        size = stratckpt.describe(source).bytes
-        rclone("copy", source, f"s3:{prefix}/{form}")
+        saved = Llama(2, 4, layers=arguments.layers).save_run(Path(name, "safetensors"))
+        for form in {CASES[case][1] for case in cases}:
+            if (source := Path(name, form)) != saved:
+                stratckpt.convert(saved, source, form=form)
+            rclone("copy", source, f"s3:{prefix}/source-{form}")
+        size = stratckpt.describe(saved).bytes
     print(f"from dp 2, mp 4: {size / 1e9:.2f} GB, {os.cpu_count()} cores")
-    if not compare(prefix, Llama(*degrees, layers), form, folder, rounds):
+    proxy = None
+    if arguments.latency is not None:
+        endpoint = os.environ["AWS_ENDPOINT_URL"]
+        proxy = DelayingProxy(endpoint, arguments.latency / 1000, kind_of_request)
+    exact = [compare(prefix, case, folder, arguments, proxy) for case in cases]
+    if not all(exact):
         raise SystemExit("stratckpt wrote wrong values")
 
 
 def footprint(prefix, folder, layers):
-    """The source is local and sparse, so only the service needs room."""
+    """Write a large output to the bucket, from a local source that is sparse."""
     source = Llama(2, 4, layers=layers).save_run(folder / "run", sparse=True)
     target = Llama(2, 2, 2, layers).save_strategy(folder / "target.ckpt")
     (scratch := folder / "scratch").mkdir()
     command = *STRATCKPT, "reshard", source, "--to", target, "-o", f"s3://{prefix}"
-    seconds, _, memory, disk = cost_of(command, scratch)
-    size = stratckpt.describe(f"s3://{prefix}").bytes
-    print(f"{size / 1e9:.1f} GB in {seconds:.0f} s  memory {memory:.0f} MiB  disk {disk:.0f} MiB")
+    with watching_disk(scratch) as sizes:
+        cost = measure("env", f"TMPDIR={scratch}", *command)
+    print(
+        f"{stratckpt.describe(f's3://{prefix}').bytes / 1e9:.1f} GB in {cost.seconds:.0f} s  "
+        f"memory {cost.peak_mib:.0f} MiB  disk {max(sizes) / 2**20:.0f} MiB"
+    )
     if not stratckpt.validate(f"s3://{prefix}").ok:
         raise SystemExit("the output is not valid")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", nargs="?", choices=[*CASES, "footprint"], default="pp2")
+    parser = options(__doc__, [*CASES, "footprint"], rounds=5)
     parser.add_argument("--bucket", default="runs")
-    parser.add_argument("--folder", type=Path, help="where to put 6 GB of files")
-    parser.add_argument("--layers", type=int, help="of 0.62 GB each: 4, or 81 for footprint")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--layers", type=int, default=4, help="an even number, of 0.62 GB each")
+    parser.add_argument("--latency", type=int, metavar="MS", help="to add; also counts requests")
     arguments = parser.parse_args()
     prefix = f"{arguments.bucket}/stratckpt-benchmark-{os.urandom(4).hex()}"
     try:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-            folder, layers = Path(name).resolve(), arguments.layers
-            if arguments.case == "footprint":
-                footprint(prefix, folder, layers or 81)
-            else:
-                speed(prefix, folder, *CASES[arguments.case], layers or 4, arguments.rounds)
+            folder, cases = Path(name).resolve(), arguments.cases or list(CASES)
+            if raced := [case for case in cases if case in CASES]:
+                speed(prefix, raced, folder, arguments)
+            if "footprint" in cases:
+                footprint(f"{prefix}/large", folder, arguments.layers)
     finally:
         rclone("purge", f"s3:{prefix}", check=False)
 

@@ -1,6 +1,5 @@
 """Hugging Face import and export against `cp -r`, and against MindFormers' own import."""
 
-import argparse
 import json
 import math
 import os
@@ -11,8 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import stratckpt
-from benchmarks.measure import STRATCKPT
-from benchmarks.race import race
+from benchmarks.race import entrants, options, race_on_disk
 
 SIZES = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
 CONFIGS = {
@@ -50,9 +48,10 @@ def shapes_of(config):
     return {f"{name}.weight": shape for name, shape in sorted(shapes.items())}
 
 
-def save_model(folder, model_type):
+def save_model(folder, model_type, scale, seed=0):
     """One bfloat16 file of random finite values."""
     config = {**CONFIGS[model_type], "model_type": model_type, "torch_dtype": "bfloat16"}
+    config["num_hidden_layers"] = math.ceil(scale * config["num_hidden_layers"])
     shapes, header, size = shapes_of(config), {"__metadata__": {"format": "pt"}}, 0
     for name, shape in shapes.items():
         span = [size, size := size + 2 * math.prod(shape)]
@@ -64,48 +63,48 @@ def save_model(folder, model_type):
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": dict.fromkeys(shapes, "model.safetensors")})
     )
-    dice = np.random.default_rng(0)
+    dice = np.random.default_rng(seed)
+    values = 0.02 * dice.standard_normal(2 * max(map(math.prod, shapes.values())), np.float32)
+    pool = (values.view("<u4") >> 16).astype("<u2")
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for shape in shapes.values():
-            file.write(dice.integers(0, 0x4000, shape, "<u2").tobytes())
+            file.write(pool[dice.integers(len(pool) // 2) :][: math.prod(shape)])
     return folder
 
 
 def compare(model_type, folder, arguments):
-    model, run, output = save_model(folder / "model", model_type), folder / "run", folder / "output"
+    model = save_model(folder / "model", model_type, arguments.scale)
+    run, output, rounds = folder / "run", folder / "output", arguments.rounds
     degrees = ["--dp", 4, "--ep", 4] if model_type == "qwen3_moe" else ["--mp", 2]
-    importing = [*STRATCKPT, "reshard", model, "--names", "mindformers", *degrees]
-    importing += ["--opt-shard", "full", "-o"]
-    tools = {"stratckpt": [*importing, output]}
+    importing = ["reshard", model, "--names", "mindformers", *degrees, "--opt-shard", "full", "-o"]
+    tools = entrants(arguments, *importing, output)
     if arguments.mindformers:
         script = Path(__file__).with_name("import_in_mindformers.py")
         tools["MindFormers"] = [arguments.mindformers, script, model, output]
-    race(
-        f"{model_type} in, {' '.join(map(str, degrees))}",
-        model,
+    title = f"{model_type} in, {' '.join(map(str, degrees))}"
+    race_on_disk(title, model, output, tools, rounds=rounds)
+    # A peer may be an older release, which cannot read what this one writes.
+    *_, command = entrants(arguments, *importing, run).values()
+    subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+    return race_on_disk(
+        f"{model_type} out",
+        run,
         output,
-        tools,
-        rounds=arguments.rounds,
+        entrants(arguments, "reshard", run, "--as", "huggingface", "-o", output),
+        rounds=rounds,
+        is_exact=lambda: stratckpt.diff_values(model, output).equal,
     )
-    subprocess.run([*map(str, importing), run], check=True, stdout=subprocess.DEVNULL)
-    tools = {"stratckpt": [*STRATCKPT, "reshard", run, "--as", "huggingface", "-o", output]}
-
-    def is_exact(_):
-        return stratckpt.diff_values(model, output).equal
-
-    return race(f"{model_type} out", run, output, tools, rounds=arguments.rounds, is_exact=is_exact)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, help="where to put 10 GB of files")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = options(__doc__, list(CONFIGS), rounds=9)
+    parser.add_argument("--scale", type=float, default=1, help="times the layers, and the 2.5 GB")
     parser.add_argument("--mindformers", metavar="PYTHON", help="an interpreter that has it")
     arguments = parser.parse_args()
     print(f"on {os.cpu_count()} cores")
     exact = []
-    for model_type in CONFIGS:
+    for model_type in arguments.cases or CONFIGS:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
             exact.append(compare(model_type, Path(name), arguments))
     raise SystemExit(0 if all(exact) else "the model did not come back as it was")

@@ -16,7 +16,7 @@ _ROWS_AT_ONCE = 1 << 10
 
 @dataclass(frozen=True)
 class Llama:
-    """Under some degrees, where the optimizer may shard every matrix over all its replicas."""
+    """The model under some degrees, where the optimizer may shard every matrix in full."""
 
     dp: int
     mp: int
@@ -50,10 +50,13 @@ class Llama:
         return [{p + name: v for name, v in stage.items() for p in prefixes} for stage in stages]
 
     def shards(self, rank):
-        """For each tensor: its name, its full shape, and this rank's range on each dim."""
+        """For each tensor: its name, its full shape, and this rank's range on each dim.
+
+        They come in the order of their names, as in the safetensors files that MindSpore saves.
+        """
         stage, local = divmod(rank, self.dp * self.mp)
         replica, part = divmod(local, self.mp)
-        for name, (shape, cut) in self.stages[stage].items():
+        for name, (shape, cut) in sorted(self.stages[stage].items()):
             ranges = [range(length) for length in shape]
             if cut is not None:
                 ranges[cut] = _part(ranges[cut], part, self.mp)
@@ -62,7 +65,7 @@ class Llama:
             yield name, shape, ranges
 
     def save_strategy(self, path):
-        """As one merged file, in the encoding of its suffix, without shapes."""
+        """Save one merged file, in the encoding of its suffix, without shapes."""
         mesh = {"dev_matrix": [self.dp, self.mp], "field": 0}
         layouts, operators = {}, {}
         for number, stage in enumerate(self.stages):
@@ -87,7 +90,7 @@ class Llama:
         return path
 
     def save_run(self, folder, *, sparse=False):
-        """In safetensors. A sparse run has headers, and holes for its data."""
+        """Save it in safetensors. A sparse run has headers, and holes for its data."""
         self.save_strategy(folder / "strategy" / "merged_strategy.ckpt")
         for rank in range(self.devices):
             if rank % (self.dp * self.mp) == 0:  # The ranks of a stage have equal headers.
@@ -101,9 +104,9 @@ class Llama:
                 file.truncate(len(header) + size)
         return folder
 
-    def holds_its_values(self, folder):
+    def holds_its_values(self, folder, every=1):
         """Whether the files in `folder`'s rank_N are exactly what they should be."""
-        for rank in range(self.devices):
+        for rank in range(0, self.devices, every):
             [path] = (p for p in (folder / f"rank_{rank}").iterdir() if p.suffix != ".json")
             held = naive.load(path)
             for name, shape, ranges in self.shards(rank):
@@ -113,7 +116,7 @@ class Llama:
         return True
 
     def _header(self, rank):
-        """With the number of bytes that follow it."""
+        """A rank's header, and the number of bytes that follow it."""
         entries, size = {}, 0
         for name, _, ranges in self.shards(rank):
             shape = list(map(len, ranges))

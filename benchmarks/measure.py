@@ -1,4 +1,4 @@
-"""A command's wall time and peak resident memory."""
+"""A command's wall time, CPU time and peak resident memory."""
 
 import os
 import subprocess
@@ -13,24 +13,27 @@ _LAUNCHER = """
 import resource, subprocess, sys, time
 started = time.perf_counter()
 code = subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL).returncode
-print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, code)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - started, used.ru_utime + used.ru_stime, used.ru_maxrss, code)
 """
 
 
 class Cost(NamedTuple):
     seconds: float
+    cpu_seconds: float
     peak_mib: float
 
 
 def measure(*command, code=0, sync=False):
-    """With `sync`, the time runs until all that the command wrote is on the disk."""
+    """Run a command. With `sync`, the time runs until all that it wrote is on the disk."""
     launcher = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, command)]
     result = subprocess.run(launcher, capture_output=True, text=True, check=True)
     started = time.perf_counter()
     if sync:
         os.sync()
-    seconds, peak, found = result.stdout.split()
+    syncing = time.perf_counter() - started
+    seconds, cpu_seconds, peak, found = result.stdout.split()
     if int(found) != code:
         raise RuntimeError(f"{command} exited {found}:\n{result.stderr[-2000:]}")
     unit = 1 << 20 if sys.platform == "darwin" else 1 << 10
-    return Cost(float(seconds) + time.perf_counter() - started, int(peak) / unit)
+    return Cost(float(seconds) + syncing, float(cpu_seconds), int(peak) / unit)

@@ -1,27 +1,25 @@
-"""Opening and planning at many ranks. Most weights are sparse files.
-
-python -m benchmarks.scale [strategies] [metadata] [planning]
-"""
+"""Opening, planning and writing at many ranks. Most weights are sparse files."""
 
 import statistics
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks.llama import Llama
 from benchmarks.measure import STRATCKPT, Cost, measure
+from benchmarks.race import entrants, options, race_on_disk
 
 LARGE = Llama(64, 8, layers=74, hidden=6144, ffn=18432, vocabulary=49152)
 NARROW = Llama(32, 8, 8, layers=128, hidden=256, ffn=256, vocabulary=256)
 DEEP = Llama(8, 8, 16, layers=1667, hidden=1024, ffn=2048, vocabulary=4096)
-ROUNDS = 3
 JSON_LOAD = sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))"
 
 
-def report(label, *command, code=0, rounds=ROUNDS):
+def timed(label, *command, rounds, code=0):
     costs = [measure(*command, code=code) for _ in range(rounds)]
-    cost = Cost(statistics.median(cost.seconds for cost in costs), costs[0].peak_mib)
+    cost = Cost(*map(statistics.median, zip(*costs, strict=True)))
     print(f"  {label:32} {cost.seconds:5.2f} s  {cost.peak_mib:4.0f} MiB", flush=True)
     return cost
 
@@ -31,7 +29,8 @@ def print_ratio(label, cost, base):
     print(f"  {label:32} {ratios}", flush=True)
 
 
-def strategies(folder):
+def strategies(folder, arguments):
+    report = partial(timed, rounds=arguments.rounds)
     print(f"{len(LARGE.stages[0]):,} tensors")
     report("importing the dependencies", sys.executable, "-c", "import numpy, rich, typer")
     other = replace(LARGE, dp=48).save_strategy(folder / "384.ckpt")
@@ -48,14 +47,15 @@ def strategies(folder):
     report("reshard --dry-run", *STRATCKPT, "reshard", run, "--to", other, "--dry-run")
 
 
-def metadata(folder):
+def metadata(folder, arguments):
     """Opening a Checkpoint 2.0 folder, weight files' headers too, against json.load alone."""
+    report = partial(timed, rounds=arguments.rounds)
     run = replace(NARROW, dp=1, mp=1).save_run(folder / "run", sparse=True)
     target = NARROW.save_strategy(folder / "target.ckpt")
-    for options in ((), ("--remove-redundancy",)):
-        output = folder / f"out{len(options)}"
-        print(f"Checkpoint 2.0 of {NARROW.devices:,} ranks", *options)
-        command = *STRATCKPT, "reshard", run, "--to", target, "--as", "checkpoint2", *options
+    for flags in ((), ("--remove-redundancy",)):
+        output = folder / f"out{len(flags)}"
+        print(f"Checkpoint 2.0 of {NARROW.devices:,} ranks", *flags)
+        command = *STRATCKPT, "reshard", run, "--to", target, "--as", "checkpoint2", *flags
         report("reshard --dry-run", *command, "--dry-run", rounds=1)
         report("reshard", *command, "-o", output, rounds=1)
         [path] = output.rglob("metadata.json")
@@ -63,8 +63,9 @@ def metadata(folder):
         print_ratio("show / json.load", report("show", *STRATCKPT, "show", output), base)
 
 
-def planning(folder):
+def planning(folder, arguments):
     """A dry run, against one whose output has a quarter of the shards."""
+    report = partial(timed, rounds=arguments.rounds)
     half = replace(DEEP, dp=DEEP.dp // 2, layers=DEEP.layers // 2)
     costs = []
     for model in (half, DEEP):
@@ -79,11 +80,30 @@ def planning(folder):
     print_ratio("for 4 × the shards", costs[1], costs[0])
 
 
+def tiny(folder, arguments):
+    """Writing 2,048 ranks of 0.4 MB each, against `cp -r` of the result."""
+    run = replace(NARROW, dp=1, mp=1).save_run(folder / "run")
+    words = "reshard", run, "--to", NARROW.save_strategy(folder / "target.ckpt"), "-o"
+    result, output = folder / "result", folder / "output"
+    measure(*STRATCKPT, *words, result)
+    if not race_on_disk(
+        f"to {NARROW.devices:,} ranks",
+        run,
+        output,
+        entrants(arguments, *words, output),
+        rounds=arguments.rounds,
+        copied=result,
+        is_exact=lambda: NARROW.holds_its_values(output / "checkpoint", every=61),
+    ):
+        raise SystemExit("stratckpt wrote wrong values")
+
+
 def main():
-    parts = {part.__name__: part for part in (strategies, metadata, planning)}
-    for name in sys.argv[1:] or parts:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](Path(folder))
+    cases = {case.__name__: case for case in (strategies, metadata, planning, tiny)}
+    arguments = options(__doc__, list(cases), rounds=3).parse_args()
+    for name in arguments.cases or cases:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            cases[name](Path(folder), arguments)
 
 
 if __name__ == "__main__":

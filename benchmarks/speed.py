@@ -1,36 +1,38 @@
-"""`reshard` against `cp -r` and MindSpore."""
+"""`reshard` against `cp -r` and MindSpore. It needs four times the run's size on the disk."""
 
-import argparse
 import os
+import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import stratckpt
 from benchmarks.llama import Llama
-from benchmarks.measure import STRATCKPT
-from benchmarks.race import race
+from benchmarks.race import entrants, options, race_on_disk
 from tests import naive
 
 MINDSPORE = "import sys, mindspore as m; m.transform_checkpoints(*sys.argv[1:6], 1, sys.argv[6])"
-CASES = ["pp2", "pp2-ckpt", "mp8", "checksums", "cold", "link"]
+CASES = ["pp2", "pp2-ckpt", "mp8", "replicas", "checksums", "cold", "link"]
 
 
-def compare(title, source, target, arguments, *options, cold=False, against_mindspore=False):
+def compare(title, source, target, arguments, *flags, cold=False, against_mindspore=False):
     folder = source.parent
     strategy, output = target.save_strategy(folder / "target.ckpt"), folder / "output"
-    tools = {"stratckpt": [*STRATCKPT, "reshard", source, "--to", strategy, "-o", output, *options]}
+    tools = entrants(arguments, "reshard", source, "--to", strategy, "-o", output, *flags)
     if arguments.mindspore and against_mindspore:
         paths = source / "checkpoint", output / "checkpoint", "llama"
         strategies = source / "strategy" / "merged_strategy.ckpt", strategy
         form = "ckpt" if source.name == "ckpt" else "safetensors"
         tools["MindSpore"] = [arguments.mindspore, "-c", MINDSPORE, *paths, *strategies, form]
-    title = f"to dp {target.dp}, mp {target.mp}, pp {target.pp}, {title}"
-
-    def is_exact(_):
-        return target.holds_its_values(output / "checkpoint")
-
-    return race(title, source, output, tools, rounds=arguments.rounds, cold=cold, is_exact=is_exact)
+    return race_on_disk(
+        f"to dp {target.dp}, mp {target.mp}, pp {target.pp}, {title}",
+        source,
+        output,
+        tools,
+        rounds=arguments.rounds,
+        cold=cold,
+        is_exact=lambda: target.holds_its_values(output / "checkpoint"),
+    )
 
 
 def run_case(case, model, source, arguments):
@@ -43,6 +45,10 @@ def run_case(case, model, source, arguments):
     if case == "mp8":
         wide = replace(model, mp=8)
         return compare(".safetensors", source, wide, arguments, against_mindspore=True)
+    if case == "replicas":  # Half the layers, each saved twice.
+        twice = replace(model, layers=max(2, model.layers // 2), optimizer_sharding=False)
+        title, target = "both without optimizer sharding", replace(twice, mp=2, pp=2)
+        return compare(title, twice.save_run(folder / "twice"), target, arguments)
     if case == "checksums":
         summed = model.save_run(folder / "summed")
         for path in summed.glob("checkpoint/*/*"):
@@ -55,20 +61,19 @@ def run_case(case, model, source, arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
-    parser.add_argument("--folder", type=Path, help="where to put 14 GB of files")
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = options(__doc__, CASES, rounds=9)
+    parser.add_argument("--layers", type=int, default=4, help="an even number, of 0.62 GB each")
     parser.add_argument("--mindspore", metavar="PYTHON", help="an interpreter that has it")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"there is no case {min(unknown)}")
+    exact = []
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
         model = Llama(2, 4, layers=arguments.layers)
         source = model.save_run(Path(name) / "safetensors")
         print(f"from dp 2, mp 4, on {os.cpu_count()} cores")
-        exact = [run_case(case, model, source, arguments) for case in arguments.cases or CASES]
+        for case in arguments.cases or CASES:
+            exact.append(run_case(case, model, source, arguments))
+            for folder in set(Path(name).glob("*/")) - {source}:
+                shutil.rmtree(folder, ignore_errors=True)
     raise SystemExit(0 if all(exact) else "stratckpt wrote wrong values")
 
 
