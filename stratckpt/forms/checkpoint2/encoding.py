@@ -1,7 +1,6 @@
 """Writing metadata.json. Its text is built once for each layout, and repeated for each tensor."""
 
-import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
 from stratckpt.core.limits import MAX_METADATA_BYTES
 from stratckpt.errors import StratckptError
+from stratckpt.planning.documents import Streamed
 from stratckpt.text import byte_size
 
 
@@ -44,8 +44,8 @@ def encode_metadata(
     *,
     deduplicate: bool,
     is_pynative: bool,
-) -> bytes:
-    """`file_names` are by kind and rank. It takes no more memory than the result."""
+) -> Streamed:
+    """metadata.json, to be made a tensor at a time. `file_names` are by kind and rank."""
 
     @cache
     def entry(listing: Listing, dtype: str, shape: Shape) -> bytes:
@@ -67,27 +67,34 @@ def encode_metadata(
             items.append(b'%d,))":[%b]' % (shard, copies))
         return items
 
-    shard_bytes = cache(lambda listing: sum(map(len, shards(listing))))
-    entries, keys, size = [], [], 0
-    for tensor, listing in tensors:
-        entries.append((orjson.dumps(tensor.name), entry(listing, tensor.dtype.name, tensor.shape)))
-        keys.append(orjson.dumps(f"({tensor.name!r}, (")[:-1])
-        size += sum(map(len, entries[-1])) + 2
-        size += shard_bytes(listing) + (len(keys[-1]) + 1) * listing.layout.shards
-        _require_readable(size + len(_OPENING + _MIDDLE + _CLOSING))
+    def described(tensor: Tensor, listing: Listing) -> tuple[bytes, ...]:
+        return orjson.dumps(tensor.name), b":", entry(listing, tensor.dtype.name, tensor.shape)
 
-    text = io.BytesIO()
-    text.write(_OPENING)
-    for number, (name, described) in enumerate(entries):
-        text.writelines((b"," if number else b"", name, b":", described))
-    text.write(_MIDDLE)
-    for number, (key, (_, listing)) in enumerate(zip(keys, tensors, strict=True)):
-        text.writelines((b"," if number else b"", key, (b"," + key).join(shards(listing))))
-    text.write(_CLOSING)
-    return text.getvalue()
+    def pieces() -> Iterator[bytes]:
+        yield _OPENING
+        for number, listed in enumerate(tensors):
+            yield from (b"," if number else b"", *described(*listed))
+        yield _MIDDLE
+        for number, (tensor, listing) in enumerate(tensors):
+            key = _key(tensor)
+            yield from (b"," if number else b"", key, (b"," + key).join(shards(listing)))
+        yield _CLOSING
+
+    shard_bytes = cache(lambda listing: sum(map(len, shards(listing))))
+    size = len(_OPENING + _MIDDLE + _CLOSING)
+    for number, (tensor, listing) in enumerate(tensors):
+        size += sum(map(len, described(tensor, listing))) + 2 * bool(number)
+        size += shard_bytes(listing) + (len(_key(tensor)) + 1) * listing.layout.shards - 1
+        _require_readable(size)
+    return Streamed(size, pieces)
 
 
 _OPENING, _MIDDLE, _CLOSING = b'{"state_dict_metadata":{', b'},"storage_data":{', b"}}"
+
+
+def _key(tensor: Tensor) -> bytes:
+    """How each of a tensor's keys in `storage_data` begins."""
+    return orjson.dumps(f"({tensor.name!r}, (")[:-1]
 
 
 def _entry(listing: Listing, dtype: str, shape: Shape) -> dict[str, object]:
