@@ -1,20 +1,22 @@
 """Reading any box of a tensor or a view, in bounded memory."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
 from stratckpt.checkpoint.arrays import Buffer, as_array, bytes_of, copy_transposed, index_of
 from stratckpt.checkpoint.computed import Computed
-from stratckpt.checkpoint.model import Tensor
+from stratckpt.checkpoint.model import Copy, Tensor
 from stratckpt.checkpoint.stored import OpenFiles
 from stratckpt.checkpoint.view import Piece, Transfer, View
 from stratckpt.core.box import Box
+from stratckpt.storage.store import Extent
 from stratckpt.weights.index import WeightFile
 
 if TYPE_CHECKING:
+    from stratckpt.checkpoint.checks.replicas import ReplicaCheck
     from stratckpt.weights.numbers import Array
 
 # A gap between wanted bytes is read through if that is quicker than a read on each side of it.
@@ -26,15 +28,21 @@ class Reader:
     """One thread's buffers and open files. What a method returns is good until the next call."""
 
     def __init__(
-        self, band_bytes: int, files: OpenFiles, allowed: Container[WeightFile] | None = None
+        self,
+        band_bytes: int,
+        files: OpenFiles,
+        allowed: Container[WeightFile] | None = None,
+        replicas: "ReplicaCheck | None" = None,
     ) -> None:
-        """Of a shard's replicas, the first that is in an `allowed` file is read."""
+        """Of a shard's copies, the first in an `allowed` file is read, and shown to `replicas`."""
         self.band_bytes = band_bytes
         self.local_gap_bytes = _LOCAL_GAP_BYTES
         self.files = files
         self.band = Buffer()
         self.other_band = Buffer()
         self._allowed = allowed
+        self._replicas = replicas
+        self._copy = bytearray()
         self._rows = Buffer()
         self._sources: dict[tuple[int, int], Buffer] = defaultdict(Buffer)
         """By depth, for views of views, and by the number of an operation's input."""
@@ -60,13 +68,25 @@ class Reader:
             for shard, copy in tensor.stored_pieces(box, self._allowed):
                 part = box.intersect(shard)
                 assert part is not None
-                if part.is_run_of(shard) and part.is_run_of(box):
-                    place = result[part.offset_in(box) * size :][: part.size * size]
-                    self.files.read(copy.file, tensor.name, part.offset_in(shard) * size, place)
-                else:
-                    out = as_array(result, box.shape, size)[part.slices_in(box)]
-                    self._fill_from_shard(tensor, copy.file, shard, part, out)
+                place = self._read_part(tensor, copy.file, shard, part, box, result)
+                if self._replicas:
+                    self._replicas.check(self, tensor, part, copy, place)
         return result
+
+    def read_copies(
+        self, tensor: Tensor, box: Box, copies: Iterable[tuple[Box, Copy]]
+    ) -> bytearray:
+        """A box from these shards' copies, unchecked, at the start of a buffer of its own.
+
+        A bytearray is the one buffer that Python compares with `memcmp`.
+        """
+        if len(self._copy) < (nbytes := box.size * tensor.dtype.size):
+            self._copy = bytearray(nbytes)
+        result = memoryview(self._copy)[:nbytes]
+        for shard, copy in copies:
+            if part := box.intersect(shard):
+                self._read_part(tensor, copy.file, shard, part, box, result)
+        return self._copy
 
     def fill(self, tensor: Tensor, box: Box, out: "Array", depth: int = 0) -> None:
         """Like `read`, into any array of the box's shape."""
@@ -87,6 +107,20 @@ class Reader:
                 assert part is not None
                 place = out[part.slices_in(box)] if box.shape else out
                 self._fill_from_shard(tensor, copy.file, shard, part, place)
+                if self._replicas:
+                    self._replicas.check(self, tensor, part, copy, place)
+
+    def _read_part(
+        self, tensor: Tensor, file: WeightFile, shard: Box, part: Box, box: Box, result: memoryview
+    ) -> "memoryview | Array":
+        """Read a part of a shard into its place among the bytes of `box`. Returns that place."""
+        size = tensor.dtype.size
+        if part.is_run_of(shard) and part.is_run_of(box):
+            place = result[part.offset_in(box) * size :][: part.size * size]
+            return self.files.read(file, tensor.name, part.offset_in(shard) * size, place)
+        out = as_array(result, box.shape, size)[part.slices_in(box)]
+        self._fill_from_shard(tensor, file, shard, part, out)
+        return out
 
     def _fill_from_shard(
         self, tensor: Tensor, file: WeightFile, shard: Box, part: Box, out: "Array"
@@ -141,6 +175,27 @@ class Reader:
             self.fill(source, box, values, depth + 1)
         buffer.holds = source, box
         return values
+
+
+def remote_reads(
+    tensor: Tensor, box: Box, allowed: Container[WeightFile], replicas: "ReplicaCheck | None"
+) -> Iterator[tuple[WeightFile, Extent]]:
+    """The ranges of remote files that a `Reader` reads for a box, but for thin columns."""
+    for stored, wanted in tensor.origins(box):
+        size = stored.dtype.size
+        for piece in stored.stored_pieces(wanted, allowed) if stored.placements else ():
+            part = wanted.intersect(piece[0])
+            assert part is not None
+            for shard, copy in (
+                piece,
+                *(replicas.witness(stored, part, piece[1]) if replicas else ()),
+            ):
+                if copy.file.path.store.is_remote and (own := part.intersect(shard)):
+                    run, stride = _even_runs(own, shard)
+                    if (stride - run) * size <= _REMOTE_GAP_BYTES:
+                        rows = own.contiguous_in(shard)
+                        place = stored.name, rows.offset_in(shard) * size, rows.size * size
+                        yield from ((copy.file, at) for at in copy.file.index.ranges(*place))
 
 
 def _even_runs(part: Box, shard: Box) -> tuple[int, int]:

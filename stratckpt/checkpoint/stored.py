@@ -1,8 +1,10 @@
 """Reading the bytes that weight files store. One thread's open files, and what threads share."""
 
 import threading
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from stratckpt.storage.store import Extent, Source
@@ -10,10 +12,12 @@ from stratckpt.weights.index import Index, WeightFile
 
 if TYPE_CHECKING:
     from stratckpt.checkpoint.checks.checksums import Ledger
+    from stratckpt.checkpoint.joining import Span
 
 _SMALL_TENSOR_BYTES = 256 << 10
 _BLOCK_BYTES = 1 << 20
 _CACHE_BYTES = 64 << 20
+_KEPT_BYTES = 32 << 20
 
 
 class SmallTensors:
@@ -27,7 +31,7 @@ class SmallTensors:
         self._size = 0
 
     def read_into(self, file: WeightFile, source: Source, into: memoryview, offset: int) -> bool:
-        """False if these bytes are not a small tensor's."""
+        """Fill `into` from a block, if these bytes are a small tensor's. Returns whether it did."""
         with self._turn:
             if not (block := self._block(file.index, Extent(offset, len(into)))):
                 return False
@@ -68,13 +72,60 @@ def _blocks_of(index: Index) -> list[Extent]:
     return blocks
 
 
-class OpenFiles:
-    """At most `capacity` are open at a time. Each is the version that its index was read from."""
+class KeptSamples:
+    """Short ranges that a check will read after a copy, kept as the copy passes over them."""
 
-    def __init__(self, capacity: int, small: SmallTensors, ledger: "Ledger | None" = None) -> None:
+    def __init__(self) -> None:
+        self._wanted: dict[WeightFile, list[Extent]] = {}
+        self._kept: dict[tuple[WeightFile, Extent], bytes] = {}
+
+    def expect(self, ranges: Iterable[tuple[WeightFile, Extent]]) -> None:
+        """Forget the earlier ones. Those past a fixed budget are left to be read again."""
+        wanted: dict[WeightFile, set[Extent]] = {}
+        room = _KEPT_BYTES
+        for file, extent in ranges:
+            if (room := room - max(extent.length, 256)) < 0:
+                break
+            wanted.setdefault(file, set()).add(extent)
+        self._wanted, self._kept = {file: sorted(own) for file, own in wanted.items()}, {}
+
+    def note(self, file: WeightFile, offset: int, data: memoryview) -> None:
+        wanted, end = self._wanted.get(file, ()), offset + len(data)
+        for extent in wanted[bisect_left(wanted, (offset,)) : bisect_left(wanted, (end,))]:
+            if extent.end <= end:
+                self._kept[file, extent] = bytes(data[extent.offset - offset : extent.end - offset])
+
+    def read_into(self, file: WeightFile, into: memoryview, offset: int) -> bool:
+        """Fill `into`, if exactly this range was kept. Returns whether it was."""
+        if (data := self._kept.get((file, Extent(offset, len(into))))) is not None:
+            into[:] = data
+        return data is not None
+
+
+@dataclass(frozen=True)
+class SharedReads:
+    """What the threads of one pass over some files have in common."""
+
+    ledger: "Ledger | None" = None
+    samples: KeptSamples | None = None
+    small: SmallTensors = field(default_factory=SmallTensors)
+
+    def note(self, file: WeightFile, offset: int, data: memoryview) -> None:
+        """Pass on bytes that were read from a file."""
+        if self.ledger:
+            self.ledger.note(file, offset, data)
+        if self.samples:
+            self.samples.note(file, offset, data)
+
+
+class OpenFiles:
+    """One thread's open files, at most `capacity`. Each is the version that was indexed."""
+
+    def __init__(self, capacity: int, shared: SharedReads) -> None:
+        self.spans: Sequence[Span] = ()
+        """The joined reads of the move that is under way."""
         self._capacity = capacity
-        self._small = small
-        self._ledger = ledger
+        self._shared = shared
         self._sources: dict[WeightFile, Source] = {}
 
     def close(self) -> None:
@@ -84,18 +135,15 @@ class OpenFiles:
     def read(self, file: WeightFile, name: str, start: int, into: memoryview) -> memoryview:
         """Fill `into` from the bytes that `file` stores under `name`, beginning at `start`."""
         done = 0
-        for extent, skip, count in file.index.tensors[name].locate(start, len(into)):
-            offset = file.index.data_start + extent.offset + skip
+        for offset, count in file.index.ranges(name, start, len(into)):
             self.read_at(file, offset, into[done : done + count])
             done += count
         return into
 
     def read_at(self, file: WeightFile, offset: int, into: memoryview) -> memoryview:
-        source = self.source(file)
-        if not (file.path.store.is_remote and self._small.read_into(file, source, into, offset)):
-            source.read_into(into, offset)
-        if self._ledger:
-            self._ledger.note(file, offset, into)
+        if not (file.path.store.is_remote and self._read_joined(file, offset, into)):
+            self.source(file).read_into(into, offset)
+        self._shared.note(file, offset, into)
         return into
 
     def source(self, file: WeightFile) -> Source:
@@ -105,3 +153,12 @@ class OpenFiles:
                 self._sources.popitem()[1].close()
             self._sources[file] = file.path.open(file.status)
         return self._sources[file]
+
+    def _read_joined(self, file: WeightFile, offset: int, into: memoryview) -> bool:
+        """Fill `into` from a request that serves other reads too. Returns whether it could."""
+        samples = self._shared.samples
+        return (
+            any(span.file is file and span.read_into(into, offset) for span in self.spans)
+            or (samples is not None and samples.read_into(file, into, offset))
+            or self._shared.small.read_into(file, self.source(file), into, offset)
+        )

@@ -4,11 +4,12 @@ import os
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from stratckpt.checkpoint.model import Tensor
 from stratckpt.checkpoint.reader import Reader
-from stratckpt.checkpoint.stored import OpenFiles, SmallTensors
+from stratckpt.checkpoint.stored import KeptSamples, OpenFiles, SharedReads
 from stratckpt.core.box import Box
 from stratckpt.errors import StratckptError
 from stratckpt.storage.local_drafts import descriptor_budget
@@ -17,7 +18,7 @@ from stratckpt.text import byte_size
 from stratckpt.weights.index import WeightFile
 
 if TYPE_CHECKING:
-    from stratckpt.checkpoint.checks.checksums import Ledger
+    from stratckpt.checkpoint.checks.replicas import ReplicaCheck
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -37,6 +38,8 @@ class Workers:
     """Bytes for all threads' buffers."""
     jobs: int | None = None
     is_remote: bool = False
+    samples: KeptSamples | None = None
+    """Where their readers keep, and look for, the samples of a check that follows a copy."""
 
     def __post_init__(self) -> None:
         if self._budget < (least := _MIN_BAND * _BUFFERS_PER_THREAD):
@@ -60,45 +63,47 @@ class Workers:
         share = self._budget // (self.threads * _BUFFERS_PER_THREAD)
         return min(share - share % 8, _WIDE_BAND if self.is_remote else _LOCAL_BAND)
 
+    @property
+    def wide_bytes(self) -> int:
+        """For work that is the quicker the more it holds. It takes two of a thread's buffers."""
+        wide = self._budget // (2 * self.threads)
+        return min(wide, _WIDE_BAND) if self.memory is None else wide
+
     def bands(self, tensor: Tensor, box: Box | None = None) -> Iterator[Box]:
         """A tensor or a box of it, as consecutive runs that each fit a thread's buffers."""
         box = box or Box.whole(tensor.shape)
-        if not tensor.transposes:
-            return tensor.bands(box, self.band_bytes)
-        # A band's rows are the source's columns, so the more of a piece it has, the fewer reads.
-        wide = self._budget // (2 * self.threads)
-        return tensor.bands(box, min(wide, _WIDE_BAND) if self.memory is None else wide)
+        # A transposed band's rows are the source's columns: the more of them, the fewer reads.
+        return tensor.bands(box, self.wide_bytes if tensor.transposes else self.band_bytes)
 
     def reader(
         self,
         allowed: Container[WeightFile] | None = None,
-        ledger: "Ledger | None" = None,
-        small: SmallTensors | None = None,
+        shared: SharedReads | None = None,
+        replicas: "ReplicaCheck | None" = None,
     ) -> Reader:
         capacity = max(1, descriptor_budget() // self.threads)
-        files = OpenFiles(capacity, small or SmallTensors(), ledger)
-        return Reader(self.band_bytes, files, allowed)
+        files = OpenFiles(capacity, shared or SharedReads(samples=self.samples))
+        return Reader(self.band_bytes, files, allowed, replicas)
 
     def run(
         self,
         work: Callable[[Reader, Item], Result | None],
         items: Iterable[Item],
-        *,
-        allowed: Container[WeightFile] | None = None,
-        ledger: "Ledger | None" = None,
+        new_reader: Callable[[], Reader] | None = None,
     ) -> list[Result]:
         """Do all `items`, drawn one at a time. Returns the results but None, in the items' order.
 
         A failure or Ctrl-C stops the other threads after their current item.
         """
         queue = enumerate(items)
-        turn, stopping, small = threading.Lock(), threading.Event(), SmallTensors()
+        turn, stopping = threading.Lock(), threading.Event()
+        begin = new_reader or partial(self.reader, None, SharedReads(samples=self.samples))
         results: dict[int, Result] = {}
         failures: list[BaseException] = []
 
         def serve() -> None:
             try:
-                with self.reader(allowed, ledger, small) as reader:
+                with begin() as reader:
                     while not stopping.is_set():
                         with turn:
                             drawn = next(queue, None)

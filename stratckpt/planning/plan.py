@@ -9,9 +9,10 @@ from typing import NamedTuple
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.core.layout import Layout
 from stratckpt.errors import warn
+from stratckpt.planning.documents import Document
 from stratckpt.text import some
 from stratckpt.weights.files import CODECS
-from stratckpt.weights.index import Blueprint, TensorInfo, WeightFormat
+from stratckpt.weights.index import Blueprint, TensorInfo, WeightFile, WeightFormat
 
 
 class Entry(NamedTuple):
@@ -32,7 +33,7 @@ class Contents:
     checksummed: bool = False
 
     def blueprint(self, local_rank: int) -> Blueprint:
-        return self._lay_out(local_rank) if self._is_uneven else self._shared_blueprint
+        return self._lay_out(local_rank) if self.is_uneven else self._shared_blueprint
 
     def shards_of(self, local_rank: int) -> tuple[int, ...]:
         """A rank's shard under each layout. Ranks that agree on this have equal files."""
@@ -52,7 +53,7 @@ class Contents:
         return tuple(dict.fromkeys(entry.layout for entry in self.entries))
 
     @cached_property
-    def _is_uneven(self) -> bool:
+    def is_uneven(self) -> bool:
         return any(layout.row_blocks for layout in self._layouts)
 
     @cached_property
@@ -72,6 +73,8 @@ class OutputFile(NamedTuple):
     """Relative to the output folder, or the whole name of a file that stands alone."""
     contents: Contents
     local_rank: int = 0
+    own_state: tuple[tuple[Entry, WeightFile], ...] = ()
+    """Entries whose replicas differ by nature, each with the source file that has this rank's."""
 
     @property
     def size(self) -> int:
@@ -80,7 +83,7 @@ class OutputFile(NamedTuple):
     @property
     def identity(self) -> object:
         """Files that have the same one have the same bytes."""
-        return self.contents, self.contents.shards_of(self.local_rank)
+        return self.contents, self.contents.shards_of(self.local_rank), self.own_state
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +105,9 @@ class Task:
 @dataclass(frozen=True)
 class Plan:
     tasks: Sequence[Task]
-    opening: Mapping[str, bytes] = field(default_factory=dict)
+    opening: Mapping[str, Document] = field(default_factory=dict)
     """Written first. They name all that is to come, so a loader fails on a part of the output."""
-    closing: Mapping[str, bytes] = field(default_factory=dict)
+    closing: Mapping[str, Document] = field(default_factory=dict)
     """Written once every task is finished."""
     unseen_stages: Collection[int] = ()
     """Stages that this machine cannot plan in full, as it sees only a part of the source."""
@@ -118,7 +121,7 @@ class Plan:
         return [file.name for task in self.tasks for file in task.files]
 
     @cached_property
-    def documents(self) -> dict[str, bytes]:
+    def documents(self) -> dict[str, Document]:
         own = {name: data for task in self.tasks for name, data in task.documents.items()}
         return {**self.opening, **own, **self.closing}
 

@@ -56,7 +56,8 @@ class Sourcing:
                 for entry in file.contents.routes
                 for demand in [self._demand(entry, entry.layout.shard_of_rank[file.local_rank])]
             }.values()
-            required = set().union(*(demand.required for demand in demands))
+            own = {source for file in task.files for _, source in file.own_state}
+            required = own.union(*(demand.required for demand in demands))
             choices = (replicas for demand in demands for replicas in demand.choices)
             self._files[task] = frozenset(_one_of_each(choices, required))
         return self._files[task]

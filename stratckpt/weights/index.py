@@ -52,6 +52,11 @@ class Index:
     """A safetensors header's free-form entries."""
     checksum: int | None = None
 
+    def ranges(self, name: str, start: int, length: int) -> Iterator[Extent]:
+        """Where in the file these bytes of a tensor lie."""
+        for extent, skip, count in self.tensors[name].locate(start, length):
+            yield Extent(self.data_start + extent.offset + skip, count)
+
 
 @dataclass(frozen=True, eq=False)
 class WeightFile:

@@ -1,34 +1,31 @@
-"""Moving the bytes: from a checkpoint's tensors into drafts of the planned files."""
+"""Moving the bytes: from a checkpoint's tensors, past their checks, into drafts of the files."""
 
-import threading
-from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from stratckpt.checkpoint.arrays import as_array, bytes_of
 from stratckpt.checkpoint.checks.checksums import Ledger, Sums
-from stratckpt.checkpoint.reader import Reader
+from stratckpt.checkpoint.checks.finite import NonFinite, must_be_finite
+from stratckpt.checkpoint.checks.replicas import ReplicaCheck
+from stratckpt.checkpoint.joining import JoinedReads, Span
+from stratckpt.checkpoint.model import Tensor
+from stratckpt.checkpoint.reader import Reader, remote_reads
+from stratckpt.checkpoint.stored import SharedReads
 from stratckpt.checkpoint.workers import Workers
+from stratckpt.core.box import Box
 from stratckpt.planning.plan import OutputFile, Task
-from stratckpt.planning.schedule import Move, moves
+from stratckpt.planning.schedule import Move, Schedule, Step
+from stratckpt.planning.sheets import Sheet
 from stratckpt.progress import Progress
-from stratckpt.record.model import FileSums
-from stratckpt.record.samples import sample_crc, sample_windows
+from stratckpt.risks import Risk
 from stratckpt.storage.listing import each
 from stratckpt.storage.location import Location
-from stratckpt.storage.store import Draft, Extent, Ticket, changed
-from stratckpt.weights import crc
-from stratckpt.weights.files import CODECS
+from stratckpt.storage.store import Extent, changed
 from stratckpt.weights.index import WeightFile
-
-_SCALAR_BYTES = 8
-
-
-class Drafted(NamedTuple):
-    """A file that is whole and durable, and waits for its name."""
-
-    ticket: Ticket
-    sums: FileSums
+from stratckpt.writing.sinks import Drafted as Drafted
+from stratckpt.writing.sinks import Sink, Unchanged
 
 
 class BatchResult(NamedTuple):
@@ -36,6 +33,8 @@ class BatchResult(NamedTuple):
     """By the planned name."""
     source_sums: Sequence[Sums]
     """What was read of each of the batch's `watched` files."""
+    outvoted: Mapping[str, str]
+    """Damaged source files that replicas stood in for, each with a tensor that is damaged."""
 
 
 class Batch(NamedTuple):
@@ -43,7 +42,7 @@ class Batch(NamedTuple):
 
     tasks: Sequence[Task]
     sources: Sequence[WeightFile]
-    """The only files that it reads."""
+    """The files that it copies from."""
     watched: Sequence[WeightFile]
     """Those whose checksums are to be verified."""
     paths: Mapping[str, Location]
@@ -51,30 +50,27 @@ class Batch(NamedTuple):
     via: Location
     """The folder for drafts."""
     link: bool
+    compares_replicas: bool
+    """Whether what it reads from files that are not `watched` is compared with a replica."""
+    must_be_finite: bool
 
     def write(self, workers: Workers, progress: Progress) -> BatchResult:
-        """Drafts have fresh names, so a batch can be written any number of times."""
+        """Write its drafts. They have fresh names, so this can be done any number of times."""
         equal: dict[object, list[OutputFile]] = {}
         for file in (file for task in self.tasks for file in task.files):
             equal.setdefault(file.identity, []).append(file)
-        ledger, sinks = Ledger(self.watched), list[_Sink]()
+        ledger, sinks = Ledger(self.watched), list[Sink]()
+        replicas = ReplicaCheck(frozenset(self.watched)) if self.compares_replicas else None
 
-        def begin(files: list[OutputFile]) -> _Sink:
+        def begin(files: list[OutputFile]) -> Sink:
             paths = [self.paths[file.name].path for file in files]
             draft = self.via.store.create(paths, files[0].size, self.via.path, link=self.link)
-            sinks.append(sink := _Sink(files, draft, progress))
+            sinks.append(sink := Sink(files, draft, progress))
             return sink
-
-        def carry_out(reader: Reader, together: Sequence[Move]) -> None:
-            for move in together:
-                _carry_out(move, reader, ordered)
 
         try:
             ordered = each(begin, list(equal.values()), self.via)
-            for sink in ordered:
-                sink.write_framing()
-            work = moves([sink.files[0] for sink in ordered], workers.bands)
-            workers.run(carry_out, work, allowed=frozenset(self.sources), ledger=ledger)
+            _Copy(self, ordered, replicas).run(workers, SharedReads(ledger, workers.samples))
             finished = workers.run(lambda _, sink: sink.finish(), ordered)
             for source in self.sources:  # A remote read names its version, so it needs no check.
                 if not source.path.store.is_remote and source.path.status() != source.status:
@@ -84,93 +80,105 @@ class Batch(NamedTuple):
                 sink.draft.discard()
             raise
         files = {name: drafted for by_name in finished for name, drafted in by_name.items()}
-        return BatchResult(files, list(ledger.sums.values()))
+        outvoted = {str(f.path): name for f, name in replicas.outvoted.items()} if replicas else {}
+        return BatchResult(files, list(ledger.sums.values()), outvoted)
 
 
-class _Sink:
-    """Equal files that are being written. It sums what passes, so that none is read back."""
+class _Copy:
+    """One batch's pass over the source, which its threads share."""
 
-    def __init__(self, files: Sequence[OutputFile], draft: Draft, progress: Progress) -> None:
-        self.files = files
-        self.draft = draft
-        self._progress = progress
-        self._blueprint = files[0].contents.blueprint(files[0].local_rank)
-        self._index = self._blueprint.index
-        self._windows = sample_windows(self._index)
-        self._window_ends = [window.end for window in self._windows]
-        self._sample = [bytearray(window.length) for window in self._windows]
-        self._turn = threading.Lock()
-        self._crc = 0
-        self._extent_crcs: dict[Extent, int] = {}
-        self._scalars: dict[int, bytes] = {}
+    def __init__(self, batch: Batch, sinks: Sequence[Sink], replicas: ReplicaCheck | None) -> None:
+        self._sinks = sinks
+        self._replicas = replicas
+        self._must_be_finite = batch.must_be_finite
+        self._allowed = frozenset(batch.sources)
+        self._is_remote = any(source.path.store.is_remote for source in batch.sources)
 
-    def write_framing(self) -> None:
-        for offset, data in self._blueprint.framing:
-            self._put(data, offset)
-
-    def write(self, name: str, start: int, data: memoryview) -> None:
-        for extent, skip, count in self._index.tensors[name].locate(start, len(data)):
-            piece, data = data[:count], data[count:]
-            value = self._put(piece, self._index.data_start + extent.offset + skip)
-            if self._index.checksum is not None:
-                share = crc.shifted(value, extent.length - skip - count)
-                with self._turn:
-                    self._extent_crcs[extent] = self._extent_crcs.get(extent, 0) ^ share
-                if extent.length <= _SCALAR_BYTES:
-                    self._scalars[extent.offset] = bytes(piece)
-
-    def finish(self) -> dict[str, Drafted]:
-        index, codec = self._index, CODECS[self._index.format]
-        if index.checksum is not None:
-            framing = _joined(self._blueprint.framing)
-            value = codec.checksum(
-                index,
-                lambda at: framing.get(at.offset, self._scalars.get(at.offset, b""))[: at.length],
-                lambda extent: self._extent_crcs.get(extent, 0),
+    def run(self, workers: Workers, shared: SharedReads) -> None:
+        files = [sink.files[0] for sink in self._sinks]
+        schedule = Schedule(files, workers.bands, workers.band_bytes, workers.wide_bytes)
+        for sink in self._sinks:
+            for offset, data in schedule.loose_framing(sink.files[0]):
+                sink.put(data, offset)
+        with JoinedReads(workers.band_bytes, workers.threads, shared.note) as joined:
+            steps = schedule.steps()
+            workers.run(
+                self._take,
+                joined.planned(steps, self._reads) if self._is_remote else ((s, ()) for s in steps),
+                partial(workers.reader, self._allowed, shared, self._replicas),
             )
-            offset, data = codec.seal(index, value)
-            self._put(data, offset)
-        sums = FileSums(index.size, self._crc, sample_crc(self._sample))
-        tickets = zip(self.files, self.draft.finish(), strict=True)
-        return {file.name: Drafted(ticket, sums) for file, ticket in tickets}
 
-    def _put(self, data: bytes | memoryview, offset: int) -> int:
-        """Returns the CRC-32 of `data`."""
-        value, end = crc.crc32(data), offset + len(data)
-        self.draft.write(data, offset)
-        share = crc.shifted(value, self._index.size - end)
-        with self._turn:
-            self._crc ^= share
-        for number in range(bisect_right(self._window_ends, offset), len(self._windows)):
-            window = self._windows[number]
-            if window.offset >= end:
-                break
-            first, stop = max(window.offset, offset), min(window.end, end)
-            held = data[first - offset : stop - offset]
-            self._sample[number][first - window.offset : stop - window.offset] = held
-        self._progress.advance(len(data) * len(self.files))
-        return value
+    def _reads(self, step: Step) -> Iterator[tuple[WeightFile, Extent]]:
+        if isinstance(step, Sheet):
+            boxes = [(column.entry.tensor, column.deal.box) for column in step.columns]
+        else:
+            boxes = [(move.tensor, move.band) for move in step]
+        for tensor, box in boxes:
+            yield from remote_reads(tensor, box, self._allowed, self._replicas)
 
+    def _take(self, reader: Reader, item: tuple[Step, Sequence[Span]]) -> None:
+        step, reader.files.spans = item
+        if isinstance(step, Sheet):
+            self._write_sheet(reader, step)
+        else:
+            for move in step:
+                self._write_band(reader, move)
+        for span in reader.files.spans:
+            span.release()
 
-def _joined(framing: Sequence[tuple[int, bytes]]) -> dict[int, bytes]:
-    """For each piece of framing, all the framing from there up to the next tensor byte."""
-    joined: dict[int, bytes] = {}
-    for offset, data in reversed(framing):
-        joined[offset] = data + joined.get(offset + len(data), b"")
-    return joined
+    def _read(self, reader: Reader, tensor: Tensor, box: Box) -> memoryview:
+        values = reader.read_bytes(tensor, box)
+        is_scanned = self._must_be_finite and must_be_finite(tensor)
+        if is_scanned and (found := NonFinite.among(values, tensor, box)):
+            Risk.NOT_FINITE.refuse(found.problem(self._allowed), accepted=())
+        return values
 
+    def _write_band(self, reader: Reader, move: Move) -> None:
+        """Write a band to each file that holds some of it."""
+        name, tensor, band, shards = move
+        size, values = tensor.dtype.size, self._read(reader, tensor, band)
+        for shard, holders in shards:
+            if not (part := band.intersect(shard)):
+                continue
+            if part == band:
+                data, origin = values, self._unchanged(reader, tensor, band)
+            else:
+                columns = reader.other_band.array(part, size)
+                columns[...] = as_array(values, band.shape, size)[part.slices_in(band)]
+                data, origin = bytes_of(columns), None
+            for holder in holders:
+                self._sinks[holder].write(name, part.offset_in(shard) * size, data, origin)
 
-def _carry_out(move: Move, reader: Reader, sinks: Sequence[_Sink]) -> None:
-    tensor, band, shards = move
-    size = tensor.dtype.size
-    values = reader.read_bytes(tensor, band)
-    for shard, holders in shards:
-        if not (part := band.intersect(shard)):
-            continue
-        data = values
-        if part != band:
-            columns = reader.other_band.array(part, size)
-            columns[...] = as_array(values, band.shape, size)[part.slices_in(band)]
-            data = bytes_of(columns)
-        for holder in holders:
-            sinks[holder].write(tensor.name, part.offset_in(shard) * size, data)
+    def _write_sheet(self, reader: Reader, sheet: Sheet) -> None:
+        start, length = sheet.extent
+        rows = reader.other_band.array(Box.whole((len(sheet.files), length)), 1)
+        framing = self._sinks[sheet.files[0]].blueprint.framing
+        for at, data in framing[
+            bisect_left(framing, (start,)) : bisect_left(framing, (start + length,))
+        ]:
+            rows[:, at - start : at - start + len(data)] = memoryview(data)
+        for (tensor, _), (box, shape, shards), (at, count) in sheet.columns:
+            # Each dim becomes two, the shard's number along it and the place within the shard.
+            split = [
+                n for all_, own in zip(box.shape, shape, strict=True) for n in (all_ // own, own)
+            ]
+            values = as_array(self._read(reader, tensor, box), tuple(split), tensor.dtype.size)
+            by_shard = values.transpose(*range(0, len(split), 2), *range(1, len(split), 2))
+            flat = by_shard.ravel().view("u1").reshape(-1, count)
+            rows[:, at - start : at - start + count] = flat[shards]
+        for number, row in zip(sheet.files, rows, strict=True):
+            self._sinks[number].put(row.data, start)
+
+    def _unchanged(self, reader: Reader, tensor: Tensor, band: Box) -> Unchanged | None:
+        """Where a band that was just read lies in a bucket, if it is one range of one file."""
+        is_repaired = self._replicas and self._replicas.outvoted
+        if not self._is_remote or is_repaired or not tensor.placements or tensor.content:
+            return None
+        (shard, copy), *others = tensor.stored_pieces(band, self._allowed)
+        if others or not band.is_run_of(shard):
+            return None
+        size = tensor.dtype.size
+        first, *more = copy.file.index.ranges(
+            tensor.name, band.offset_in(shard) * size, band.size * size
+        )
+        return None if more else Unchanged(reader.files.source(copy.file), first.offset)

@@ -3,8 +3,8 @@
 import errno
 import fcntl
 import os
-import shutil
 import stat
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
@@ -20,14 +20,15 @@ MIB = 1 << 20
 @pytest.fixture
 def io(monkeypatch):
     """Counts the bytes that are read and written, and the files that are opened."""
-    counts = Counter()
+    counts, turn = Counter(), threading.Lock()
 
     def counted(name, amount):
         real = getattr(os, name)
 
         def call(*args, **named):
             result = real(*args, **named)
-            counts.update({name: amount(result)})
+            with turn:
+                counts[name] += amount(result)
             return result
 
         monkeypatch.setattr(os, name, call)
@@ -91,13 +92,12 @@ def test_no_file_is_named_before_its_sources_have_passed(tmp_path):
     path = naive.rank_file(source, 1)
     path.write_bytes(path.read_bytes()[:-4] + b"oops")
     fails("reshard", source, "--mp", 64, "-o", tmp_path / "out", saying=["rank_1", "corrupt"])
-    written = {
-        int(p.parent.name[5:]) for p in (tmp_path / "out").glob("checkpoint/*/*.safetensors")
-    }
-    assert written == set(range(32))
-    assert not list((tmp_path / "out").rglob("*.part"))
-    fails("reshard", source, "--mp", 1, "-o", tmp_path / "none", saying="corrupt")
-    assert not (tmp_path / "none").exists()
+    assert not (tmp_path / "out").exists()
+    share = "--mp", 64, "--ranks", "1-63", "-o", tmp_path / "share"
+    fails("reshard", source, *share, saying="corrupt")
+    written = (tmp_path / "share").glob("checkpoint/*/*.safetensors")
+    assert {int(path.parent.name[5:]) for path in written} <= set(range(32))
+    assert not list((tmp_path / "share").rglob("*.part"))
 
 
 def test_equal_files_are_linked_and_never_written_through(io, tmp_path):
@@ -107,7 +107,8 @@ def test_equal_files_are_linked_and_never_written_through(io, tmp_path):
     cli("reshard", source, "--dp", 4, "--mp", 2, "-o", out, "--link")
     assert snapshot(out) == snapshot(tmp_path / "plain")
     assert [naive.rank_file(out, rank).stat().st_nlink for rank in range(8)] == [4] * 8
-    assert io["pwrite"] in (plain, plain // 4)  # The first where the file system clones.
+    spared = 3 * sum(naive.rank_file(out, rank).stat().st_size for rank in (0, 1))
+    assert plain - io["pwrite"] in (0, spared)  # The first where the file system clones.
     twin = naive.rank_file(out, 2).stat()
     cli("reshard", source, "--dp", 4, "--mp", 2, "-o", out, "--ranks", 0, "--force")
     assert naive.rank_file(out, 0).stat().st_nlink == 1
@@ -121,12 +122,12 @@ def test_equal_files_are_cloned_where_that_works(io, monkeypatch, tmp_path):
             copy.write(os.pread(source, os.fstat(source).st_size, 0))
 
     arguments = "reshard", RUNS["dp2_mp4"], "--dp", 4, "--mp", 2, "-o"
-    cli(*arguments, tmp_path / "plain")
-    io.clear()
+    cli(*arguments, tmp_path / "plain", "--link")
+    linked = io.pop("pwrite")
     monkeypatch.setattr(fcntl, "ioctl", clone)
     cli(*arguments, tmp_path / "out")
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "plain")
-    assert io["pwrite"] == sum(naive.rank_file(tmp_path / "out", n).stat().st_size for n in (0, 1))
+    assert io["pwrite"] == linked
 
 
 @pytest.mark.parametrize(
@@ -142,9 +143,9 @@ def test_a_dead_commands_drafts_do_not_count_against_free_space(
     def disk_of(size):
         def usage(_):
             used = sum(p.stat().st_size for p in (tmp_path / "out").rglob("*") if p.is_file())
-            return SimpleNamespace(free=size - used)
+            return SimpleNamespace(f_blocks=size, f_bavail=size - used, f_frsize=1)
 
-        monkeypatch.setattr(shutil, "disk_usage", usage)
+        monkeypatch.setattr(os, "statvfs", usage)
 
     assert list((tmp_path / "out").rglob("*.part"))
     disk_of(7 * MIB)

@@ -32,7 +32,7 @@ def checksummed(files: Iterable[WeightFile]) -> list[WeightFile]:
 
 
 def checksum_problem(reader: Reader, file: WeightFile, known: Sums) -> Problem | None:
-    """Only the bytes that `known` does not cover are read."""
+    """Verify a file's own checksum. Only the bytes that `known` does not cover are read."""
     base, known = file.index.data_start, sorted(known)
 
     def read(extent: Extent) -> bytes:
@@ -40,15 +40,7 @@ def checksum_problem(reader: Reader, file: WeightFile, known: Sums) -> Problem |
         return bytes(reader.files.read_at(file, base + extent.offset, into))
 
     def crc_of(extent: Extent) -> int:
-        total, at, end = 0, base + extent.offset, base + extent.end
-        for place in range(bisect_left(known, at, key=lambda one: one[0].offset), len(known)):
-            noted, value = known[place]
-            if noted.end > end:
-                break
-            if noted.offset >= at:
-                total = crc_of_range(reader, file, Extent(at, noted.offset - at), total)
-                total, at = crc.append(total, value, noted.length), noted.end
-        return crc_of_range(reader, file, Extent(at, end - at), total)
+        return crc_from_sums(reader, file, Extent(base + extent.offset, extent.length), known)
 
     found = CODECS[file.index.format].checksum(file.index, read, crc_of)
     if found == file.index.checksum:
@@ -61,6 +53,19 @@ def checksum_problem(reader: Reader, file: WeightFile, known: Sums) -> Problem |
         hint="copy it again, or remove it if it has replicas; --no-verify reads it as it is",
         fault=Fault.CHECKSUM,
     )
+
+
+def crc_from_sums(reader: Reader, file: WeightFile, extent: Extent, known: Sums) -> int:
+    """The CRC-32 of a range. It reads what `known`, which is sorted, does not cover."""
+    total, at = 0, extent.offset
+    for place in range(bisect_left(known, at, key=lambda one: one[0].offset), len(known)):
+        noted, value = known[place]
+        if noted.end > extent.end:
+            break
+        if noted.offset >= at:
+            total = crc_of_range(reader, file, Extent(at, noted.offset - at), total)
+            total, at = crc.append(total, value, noted.length), noted.end
+    return crc_of_range(reader, file, Extent(at, extent.end - at), total)
 
 
 def crc_of_range(reader: Reader, file: WeightFile, extent: Extent, before: int = 0) -> int:

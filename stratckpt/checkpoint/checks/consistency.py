@@ -1,18 +1,20 @@
-"""The checks on a run's data that come before it is copied."""
+"""The checks on samples of a run's data, which show whether it is cut as its strategy says."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from stratckpt.checkpoint.checks.checksums import Sums, checksum_problem, checksummed
 from stratckpt.checkpoint.checks.copies import CopyCheck
-from stratckpt.checkpoint.checks.repeats import repeated_shards
+from stratckpt.checkpoint.checks.repeats import repeated_shards, sampled_shards
+from stratckpt.checkpoint.checks.samples import windows
 from stratckpt.checkpoint.checks.unlisted import UnlistedSlices
 from stratckpt.checkpoint.model import Checkpoint, Tensor
 from stratckpt.checkpoint.reader import Reader
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.errors import warn
-from stratckpt.findings import Fault, Problem
+from stratckpt.findings import Fault, Problem, ProblemError
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
+from stratckpt.storage.store import Extent
 from stratckpt.text import some
 from stratckpt.weights.index import WeightFile
 
@@ -57,7 +59,8 @@ def require_consistent(
     for problem in check.problems(compared, progress):
         tensor = checkpoint.tensors.get(problem.item)
         excused = trusting and tensor and not unlisted.cut_sibling(tensor)
-        (tolerated if excused or problem.fault is Fault.PER_RANK_STATE else fatal).append(problem)
+        if problem.fault is not Fault.PER_RANK_STATE:  # See `planning.own_state`.
+            (tolerated if excused else fatal).append(problem)
     if fatal:
         error = fatal[0].error()
         if len(fatal) > 1:
@@ -68,3 +71,54 @@ def require_consistent(
     if tolerated:
         items = some([problem.item for problem in tolerated])
         warn(f"{checkpoint.path}: ranks hold different {items}; using the lowest rank's")
+
+
+class PendingChecks:
+    """`require_consistent`, a few tensors at a time, so that a copy can supply the samples."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tensors: Collection[Tensor],
+        reading: Reading,
+        workers: Workers,
+        progress: Progress,
+        files: Collection[WeightFile] | None,
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._tensors = tensors
+        self._pending = {tensor.name: tensor for tensor in tensors}
+        self._how = reading, workers, progress
+        self._workers = workers
+        self._files = files
+
+    def require_all_but(self, deferred: Collection[str]) -> None:
+        """Check the rest now, with the counters and a tensor of each layout, to fail early."""
+        firsts = {tensor.placements: tensor for tensor in reversed(self._pending.values())}
+        self.require(
+            name
+            for name, tensor in self._pending.items()
+            if name not in deferred or tensor.is_scalar or firsts[tensor.placements] is tensor
+        )
+
+    def require(self, names: Iterable[str]) -> None:
+        """Check those of these tensors that are still pending."""
+        tensors = [self._pending.pop(name) for name in list(names) if name in self._pending]
+        try:
+            if tensors:
+                require_consistent(self._checkpoint, tensors, *self._how, files=self._files)
+        except ProblemError:
+            if len(tensors) == len(self._tensors):
+                raise
+            # Equal shards may be chance, which only the other tensors can show.
+            self._pending = {}
+            require_consistent(self._checkpoint, self._tensors, *self._how, files=self._files)
+
+    def sample_ranges(self, names: Iterable[str]) -> Iterator[tuple[WeightFile, Extent]]:
+        """What `require` will read for these tensors, if it finds nothing amiss."""
+        check = CopyCheck(self._checkpoint, self._workers, files=self._files)
+        for tensor in filter(None, map(self._pending.get, names)):
+            for copy in (*check.sampled(tensor), *sampled_shards(tensor)):
+                for window in windows(tensor, copy, self._workers.band_bytes):
+                    for extent in copy.file.index.ranges(tensor.name, *window):
+                        yield copy.file, extent

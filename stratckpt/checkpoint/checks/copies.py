@@ -49,11 +49,17 @@ class CopyCheck:
         workers = self.workers.near(self.checkpoint.path)
         return [*workers.run(check, tensors), *self._strings()]
 
+    def sampled(self, tensor: Tensor) -> Iterator[Copy]:
+        """The replicas that `problems` looks at."""
+        for placement in tensor.placements:
+            for copies in self._replicated_shards(placement):
+                yield from self._compared(tensor, copies)
+
     def _replicas(self, reader: Reader, tensor: Tensor) -> Problem | None:
         for placement in tensor.placements:
             for copies in self._replicated_shards(placement):
                 first, *others = self._compared(tensor, copies)
-                places = windows(reader, tensor, first, every_byte=self.every_byte)
+                places = windows(tensor, first, reader.band_bytes, every_byte=self.every_byte)
                 odd = set()
                 # A sample is held whole, so that each file is visited once.
                 for held in [[place] for place in places] if self.every_byte else [places]:
@@ -62,7 +68,7 @@ class CopyCheck:
                         if [read_window(reader, tensor, copy, at) for at in held] != expected:
                             odd.add(copy)
                 if odd:
-                    return _differing(tensor, first, sorted(odd, key=lambda copy: copy.rank))
+                    return differing(tensor, first, sorted(odd, key=lambda copy: copy.rank))
         return None
 
     def _replicated_shards(self, placement: Placement) -> list[Sequence[Copy]]:
@@ -77,7 +83,7 @@ class CopyCheck:
         return self._shards[placement]
 
     def _compared(self, tensor: Tensor, copies: Sequence[Copy]) -> Sequence[Copy]:
-        """All copies, unless that would cost more than the work that is being checked.
+        """The copies of a shard to compare: all, unless that would cost more than the copying.
 
         Then the witnesses change from tensor to tensor, so that most files are looked at.
         """
@@ -100,15 +106,7 @@ class CopyCheck:
                     continue  # Another machine has it.
                 theirs = reader.read(other, band, into=reader.other_band)
                 if (reader.read(first, band) != theirs).any():
-                    per_rank = names.is_per_rank(tensor.name)
-                    return Problem(
-                        f"pipeline stages share it, yet it differs between rank {sides[0].rank} "
-                        f"and rank {sides[1].rank}",
-                        sides[1].file.path,
-                        tensor.name,
-                        hint="" if per_rank else "--replicas first takes the first stage's copy",
-                        fault=Fault.PER_RANK_STATE if per_rank else Fault.TIED_COPIES_DIFFER,
-                    )
+                    return differing_between_stages(tensor, *sides)
         return None
 
     def _tied_bands(self, tensor: Tensor, placement: Placement) -> Iterator[Box]:
@@ -131,7 +129,18 @@ class CopyCheck:
                 yield Problem(message, odd[0].path, name, fault=Fault.PER_RANK_STATE)
 
 
-def _differing(tensor: Tensor, first: Copy, odd: list[Copy]) -> Problem:
+def differing_between_stages(tensor: Tensor, first: Copy, other: Copy) -> Problem:
+    per_rank = names.is_per_rank(tensor.name)
+    return Problem(
+        f"pipeline stages share it, yet it differs between rank {first.rank} and rank {other.rank}",
+        other.file.path,
+        tensor.name,
+        hint="" if per_rank else "--replicas first takes the first stage's copy",
+        fault=Fault.PER_RANK_STATE if per_rank else Fault.TIED_COPIES_DIFFER,
+    )
+
+
+def differing(tensor: Tensor, first: Copy, odd: list[Copy]) -> Problem:
     ranks = numbered("rank", (copy.rank for copy in odd))
     between = f"differs between rank {first.rank} and {ranks}"
     if names.is_per_rank(tensor.name):
@@ -144,5 +153,8 @@ def _differing(tensor: Tensor, first: Copy, odd: list[Copy]) -> Problem:
         hint = NO_LAYOUT_HINT
     else:
         fault, message = Fault.REPLICAS_DIFFER, f"{between}, which should hold the same shard"
-        hint = f"{WRONG_STRATEGY}; --replicas first takes the lowest rank's copy"
+        hint = (
+            f"{WRONG_STRATEGY}. If a file is damaged, move it away, and its replicas stand in; "
+            "--replicas first takes the lowest rank's copy"
+        )
     return Problem(message, odd[0].file.path, tensor.name, hint=hint, fault=fault)

@@ -1,6 +1,6 @@
 """Values must be finite. One NaN or infinity soon spreads through the job that loads it."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from stratckpt.core.box import Box
 from stratckpt.findings import Fault, Problem
 from stratckpt.progress import Progress
 from stratckpt.weights import finite
+from stratckpt.weights.index import WeightFile
 
 
 class NonFinite(NamedTuple):
@@ -28,8 +29,18 @@ class NonFinite(NamedTuple):
         mask = finite.non_finite_mask(values, tensor.dtype)
         return cls(tensor, int(mask.sum()), band.index_at(int(mask.argmax())))
 
-    def problem(self, where: object, *, is_counted: bool = False) -> Problem:
-        """`is_counted` if `elements` counts those of the whole tensor."""
+    def problem(
+        self, allowed: Container[WeightFile] | None = None, *, is_counted: bool = False
+    ) -> Problem:
+        """It names the file that was read. `is_counted` if `elements` counts the whole tensor's."""
+        origins = self.tensor.origins(Box(self.first, tuple(at + 1 for at in self.first)))
+        files = (
+            copy.file.path
+            for stored, box in origins
+            if stored.placements
+            for _, copy in stored.stored_pieces(box, allowed)
+        )
+        where = next(files, "")
         count = f" in {self.elements:,} of its elements, first" if is_counted else ""
         message = f"NaN or infinity{count} at {list(self.first)}"
         hint = "resume from an earlier --step"
@@ -37,8 +48,9 @@ class NonFinite(NamedTuple):
 
 
 def must_be_finite(tensor: Tensor) -> bool:
-    """Per-rank state need not be: an overflow leaves infinities in the gradient accumulators."""
-    return finite.can_be_non_finite(tensor.dtype) and not names.is_per_rank(tensor.name)
+    """Whether it is scanned. Per-rank state is not: an overflow stays in the accumulators."""
+    is_per_rank = any(names.is_per_rank(one.name) for one in (tensor, *tensor.stored[:1]))
+    return finite.can_be_non_finite(tensor.dtype) and not is_per_rank
 
 
 def first_non_finite(
@@ -46,7 +58,7 @@ def first_non_finite(
 ) -> Problem | None:
     """Scan a save, and stop at the first NaN or infinity."""
     found = _scan(checkpoint, workers, progress, stops_early=True)
-    return found[0].problem(_file_of(found[0])) if found else None
+    return found[0].problem() if found else None
 
 
 def non_finite_problems(
@@ -57,7 +69,7 @@ def non_finite_problems(
     for _, group in groupby(found, key=lambda one: one.tensor):
         bands = list(group)
         total = bands[0]._replace(elements=sum(band.elements for band in bands))
-        yield total.problem(_file_of(total), is_counted=True)
+        yield total.problem(is_counted=True)
 
 
 def _scan(
@@ -95,9 +107,3 @@ def _shards(tensor: Tensor) -> Iterator[Box]:
     """A band that lies within one shard is read without a copy in memory."""
     layout = tensor.placements[0].layout
     return map(layout.grid(tensor.shape).box, range(layout.shards))
-
-
-def _file_of(found: NonFinite) -> object:
-    element = Box(found.first, tuple(at + 1 for at in found.first))
-    _, copy = next(found.tensor.stored_pieces(element))
-    return copy.file.path

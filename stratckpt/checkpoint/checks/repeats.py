@@ -20,14 +20,17 @@ _GLANCED_TENSORS = 32
 def repeated_shards(
     tensors: Iterable[Tensor], workers: Workers, *, glance: bool = False
 ) -> Problem | None:
-    """Tensors whose shape a file states need no such check. A `glance` reads only samples."""
+    """Find a tensor whose shards are equal, though its layout says that they differ.
+
+    Tensors whose shape a file states need no such check. A `glance` reads only samples.
+    """
 
     def has_twin(reader: Reader, tensor: Tensor) -> tuple[Tensor, bool] | None:
         """Whether a sample of the first shard recurs in another. None for a constant shard."""
         first, *others = _likely_twins(tensor.placements[0])
         if is_constant(reader, tensor, first, every_byte=not glance):
             return None
-        places = windows(reader, tensor, first, every_byte=False)
+        places = windows(tensor, first, reader.band_bytes)
         sample = cache(partial(read_window, reader, tensor, first))  # Most differ at once.
         return tensor, any(
             all(read_window(reader, tensor, copy, at) == sample(at) for at in places)
@@ -36,7 +39,7 @@ def repeated_shards(
 
     def digest(reader: Reader, tensor: Tensor, copy: Copy) -> int:
         total = 0
-        for place in windows(reader, tensor, copy, every_byte=not glance):
+        for place in windows(tensor, copy, reader.band_bytes, every_byte=not glance):
             total = crc.crc32(read_window(reader, tensor, copy, place), total)
         return total
 
@@ -53,6 +56,11 @@ def repeated_shards(
             if len(counts) == 1 or (min(counts.values()) > 1 and layout not in cleared):
                 return _repeated(tensor, stored, len(counts), len(suspects))
     return None
+
+
+def sampled_shards(tensor: Tensor) -> tuple[Copy, ...]:
+    """The copies that `repeated_shards` looks at first, which nearly always settle it."""
+    return _likely_twins(tensor.placements[0]) if _is_unproven(tensor) else ()
 
 
 def _a_few_of_each_placement(tensors: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -10,14 +10,16 @@ SAMPLE_BYTES = 16 << 10
 _WINDOWS = 4
 
 
-def windows(reader: Reader, tensor: Tensor, copy: Copy, *, every_byte: bool) -> list[Extent]:
+def windows(
+    tensor: Tensor, copy: Copy, band_bytes: int, *, every_byte: bool = False
+) -> list[Extent]:
     """Where to look in a stored shard. A sample includes both ends."""
     size = tensor.dtype.size
     nbytes = prod(copy.file.index.tensors[tensor.name].shape) * size
     if every_byte or nbytes <= SAMPLE_BYTES:
-        step = reader.band_bytes
+        step = band_bytes
         return [Extent(start, min(step, nbytes - start)) for start in range(0, nbytes, step)]
-    length = min(SAMPLE_BYTES // _WINDOWS, reader.band_bytes)
+    length = min(SAMPLE_BYTES // _WINDOWS, band_bytes)
     last = (nbytes - length) // size
     count = 2 if copy.file.path.store.is_remote else _WINDOWS  # Each window is a request.
     return [Extent(last * i // (count - 1) * size, length) for i in range(count)]
@@ -41,6 +43,6 @@ def is_constant(reader: Reader, tensor: Tensor, copy: Copy, *, every_byte: bool)
                 return False
         return True
 
-    if not repeats_in(windows(reader, tensor, copy, every_byte=False)):
+    if not repeats_in(windows(tensor, copy, reader.band_bytes)):
         return False  # The sample nearly always settles it.
-    return not every_byte or repeats_in(windows(reader, tensor, copy, every_byte=True))
+    return not every_byte or repeats_in(windows(tensor, copy, reader.band_bytes, every_byte=True))

@@ -21,7 +21,7 @@ class UnlistedSlices:
     checkpoint: Checkpoint
 
     def problem(self, reader: Reader, tensor: Tensor) -> Problem | None:
-        """For a tensor with equal copies. They prove that it is whole, unless it is constant."""
+        """Whether a tensor with equal copies may be a slice. Only a constant one can be."""
         if not (sibling := self.cut_sibling(tensor)):
             return None
         copies = tensor.placements[0].copies[0]

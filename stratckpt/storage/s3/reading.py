@@ -1,8 +1,8 @@
 """Ranged reads of one version of an object."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -39,6 +39,31 @@ class ObjectSource(Source):
         self._ahead_bytes = _LEAST_AHEAD_BYTES
         self._fetched: deque[_Wanted] = deque(maxlen=2)  # A header, and a trailer.
 
+    def __eq__(self, other: object) -> bool:
+        """Each thread opens its own, and those of one version of one object are equal."""
+        if not isinstance(other, ObjectSource):
+            return False
+        return (self.name, self.status) == (other.name, other.status)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def is_at(self, service: Service) -> bool:
+        """Whether `service` can copy from it."""
+        return self._service.connection.endpoint == service.connection.endpoint
+
+    def to_copy(self, offset: int, length: int) -> dict[str, object]:
+        """The arguments of UploadPartCopy that name a range of this version."""
+        return {
+            "CopySource": {"Bucket": self._service.bucket, "Key": key_of(self._path)},
+            "CopySourceRange": f"bytes={offset}-{offset + length - 1}",
+            "CopySourceIfMatch": f'"{self.status.version}"',
+        }
+
+    def require_unchanged(self) -> None:
+        """Raise if it has been written since. A service may ignore a copy's condition."""
+        self._fetch(deque([_Wanted(0, memoryview(bytearray(1)))]))
+
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self._fill([_Wanted(offset, buffer)])
 
@@ -62,6 +87,31 @@ class ObjectSource(Source):
         starts = enumerate(range(0, len(buffer), run))
         self._fill(_Wanted(offset + n * stride, buffer[at : at + run]) for n, at in starts)
 
+    @contextmanager
+    def streaming(self, end: int) -> Iterator[Callable[[memoryview, int], None]]:
+        body: Any = None
+
+        def read_into(buffer: memoryview, offset: int) -> None:
+            done = 0
+
+            def attempt() -> None:
+                """After a failure, the next attempt asks only for the rest."""
+                nonlocal body, done
+                current, body = body, None
+                if current is None:
+                    request.close()
+                    current = request.enter_context(closing(self._get(offset + done, end)))
+                while done < len(buffer):
+                    chunk = _next_chunk(current, len(buffer) - done)
+                    buffer[done : done + len(chunk)] = chunk
+                    done += len(chunk)
+                body = current
+
+            self._service.retrying(attempt, self._path)
+
+        with ExitStack() as request:
+            yield read_into
+
     def close(self) -> None:
         self._fetched.clear()
 
@@ -72,7 +122,7 @@ class ObjectSource(Source):
         return None
 
     def _fill(self, wanted: Iterable[_Wanted]) -> None:
-        """Ranges come in order of their offsets. Those near each other share a request."""
+        """Fetch ranges that are in order of their offsets. Near ones share a request."""
         requests: list[deque[_Wanted]] = []
         for one in (one for one in wanted if one.buffer):
             if one.end > self.status.size:
@@ -89,14 +139,12 @@ class ObjectSource(Source):
         self._service.retrying(lambda: self._receive(remaining), self._path)
 
     def _receive(self, remaining: deque[_Wanted]) -> None:
-        """Takes what arrives off `remaining`, so that the next attempt asks only for the rest."""
-        at = first = remaining[0].offset
-        with closing(self._get(first, remaining[-1].end)) as body:
+        """Make one request. What arrives is taken off `remaining`, for the next attempt's sake."""
+        at = remaining[0].offset
+        with closing(self._get(at, remaining[-1].end)) as body:
             while remaining:
                 offset, buffer = remaining[0]
-                chunk = body.read(min(offset - at or len(buffer), _CHUNK_BYTES))
-                if not chunk:
-                    raise IncompleteReadError(actual_bytes=at - first, expected_bytes="more")
+                chunk = _next_chunk(body, offset - at or len(buffer))
                 if at == offset:
                     buffer[: len(chunk)] = chunk
                     remaining[0] = _Wanted(offset + len(chunk), buffer[len(chunk) :])
@@ -105,7 +153,7 @@ class ObjectSource(Source):
                 at += len(chunk)
 
     def _get(self, first: int, end: int) -> Any:
-        """The answer is checked, since a service or a proxy may ignore either condition."""
+        """The body of a range. A service or a proxy may ignore the range or the version."""
         span, (size, version, _) = f"{first}-{end - 1}", self.status
         response = self._service.send(
             "get_object", Key=key_of(self._path), Range=f"bytes={span}", IfMatch=f'"{version}"'
@@ -131,6 +179,13 @@ def read_whole(service: Service, path: PurePosixPath, limit: int) -> bytes | Non
             return data if len(data) <= limit else None
 
     return service.retrying(attempt, path)
+
+
+def _next_chunk(body: Any, most: int) -> bytes:
+    chunk: bytes = body.read(min(most, _CHUNK_BYTES))
+    if not chunk:
+        raise IncompleteReadError(actual_bytes=0, expected_bytes=most)
+    return chunk
 
 
 def _can_join(request: deque[_Wanted], following: _Wanted) -> bool:
