@@ -14,6 +14,7 @@ from stratckpt.models.model import Model
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 LENGTHS = ("max_position_embeddings", "max_position_embedding", "seq_length")
+SHARED = "n_shared_experts"
 _TIED, _LENGTH, _ROPE = "tie_word_embeddings", "max_position_embeddings", "rope_parameters"
 _MTP_LAYERS = "num_nextn_predict_layers"
 
@@ -77,7 +78,7 @@ def sizes_of(model: Model, family: Family | None = None) -> dict[str, Any]:
         "head_dim": lambda: sizes.head,
         "num_key_value_heads": lambda: sizes.kv_heads,
         "first_k_dense_replace": lambda: sum(not model.has_experts(layer) for layer in layers),
-        "n_shared_experts": lambda: sizes.shared_ffn // max(sizes.expert_ffn, 1),
+        SHARED: lambda: sizes.of(SHARED, 0) and sizes.shared_ffn // max(sizes.expert_ffn, 1),
         _MTP_LAYERS: lambda: model.mtp_layers,
     }
     found: dict[str, Any] = {}
@@ -160,12 +161,14 @@ def _changed_sizes(model: Model, family: Family, base: Keys | None) -> dict[str,
 
     before = spelt(sizes_of(model_of(base, ""))) if base else {}
     after = spelt(sizes_of(model, family))
-    return {key: value for key, value in after.items() if key not in before or before[key] != value}
+    changed = {key: value for key, value in after.items() if before.get(key, ...) != value}
+    # transformers always builds a shared expert. The export fills one with zeros.
+    return changed | ({SHARED: 1} if changed.get(SHARED) == 0 else {})
 
 
 def _unstated_sizes(model: Model) -> Iterator[str]:
     sizes = model.sizes
-    if model.family.moe and model.holds("n_shared_experts") and sizes.shared_ffn % sizes.expert_ffn:
+    if model.family.moe and model.holds(SHARED) and sizes.shared_ffn % sizes.expert_ffn:
         yield f"moe_shared_expert_intermediate_size {sizes.shared_ffn}, not whole experts"
     has_experts = [model.has_experts(layer) for layer in range(sizes.layers)]
     if has_experts != sorted(has_experts):

@@ -57,7 +57,6 @@ class Weight:
     """Whether it is the A or the B of a LoRA adapter."""
     is_frozen: bool = False
     """Whether a LoRA job leaves it as loaded: it has no optimizer state, but is still sharded."""
-    optimizer_shards: Literal["allowed", "never", "not with Muon"] = "allowed"
     unsharded_when: str | None = None
     """The options under which the graph trainer's optimizer does not shard it. "" is always."""
     initial: float = 0.0
@@ -174,7 +173,7 @@ class Family:
     has_known_mp_with_fsdp: bool = True
     """Whether the layouts of the pynative trainer are known where both cut its weights."""
     first_release: tuple[int, int] = (1, 7)
-    """The first MindFormers that trained it."""
+    """No release of MindFormers before this one trained it."""
 
     @property
     def is_legacy(self) -> bool:

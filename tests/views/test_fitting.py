@@ -7,7 +7,7 @@ import pytest
 from tests import naive
 from tests.jobs.support import printed_keys
 from tests.support import RUNS, cli, fails, snapshot
-from tests.views.support import PAIRS, altered, config_in, export, job
+from tests.views.support import PAIRS, altered, config_in, export, in_folder, job
 
 NAMES = "--names", "mindformers"
 MP2 = "use_parallel: true\nparallel_config: {model_parallel: 2}"
@@ -77,12 +77,12 @@ def test_a_model_is_translated_for_any_trainers_form(tmp_path, out):
     cli("diff", "--values", QWEN3, out, *NAMES)
 
 
-def test_a_job_that_lacks_the_models_scaled_positions_is_said(tmp_path, out):
-    model = altered("qwen3", tmp_path, rope_scaling={"rope_type": "yarn", "factor": 4.0})
-    path, run = job(tmp_path, "qwen3", **DEFAULT), tmp_path / "run"
-    assert "positions by nothing" in cli("reshard", model, "--to", path, "-o", run).said
-    exported = cli("reshard", run, "--as", "huggingface", "--model", model, "-o", out)
-    assert "positions by nothing" in exported.said
+def test_scaled_positions_that_no_job_can_follow_are_refused(tmp_path, out):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 5e4}
+    model, path = altered("qwen3", tmp_path, rope_parameters=scaling), job(tmp_path, "qwen3")
+    fails(
+        "reshard", model, "--to", path, "-o", out, saying="rope_scaling none, not (rope_type yarn"
+    )
 
 
 def test_a_job_that_states_no_order_has_the_default(started, tmp_path, out):
@@ -118,7 +118,7 @@ def test_head_counts_must_agree_though_the_shapes_do(started, tmp_path, out):
     model, other = altered("llama", tmp_path, **heads), job(tmp_path, "llama", **heads)
     fails("reshard", run, "--as", "huggingface", "--model", model, "-o", out, saying="heads")
     fails("reshard", PAIRS / "llama" / "hf", "--to", other, "-o", out, saying="attention heads")
-    fails("reshard", run, "--to", other, "-o", out, saying="attention heads")
+    fails("reshard", run, "--to", other, "-o", out, saying="heads")
 
 
 def test_an_export_has_every_tensor_that_transformers_builds(tmp_path, out):
@@ -127,8 +127,9 @@ def test_an_export_has_every_tensor_that_transformers_builds(tmp_path, out):
     fails(*export(tmp_path / "deepseek", "deepseek_v3", out, *without_norms), saying="it lacks")
     cli("reshard", PAIRS / "qwen2" / "hf", *NAMES, "--mp", 2, "-o", tmp_path / "qwen2")
     llama = altered("qwen2", tmp_path, model_type="llama", attention_bias=True)
-    for source in (tmp_path / "qwen2", llama):
-        fails("reshard", source, "--as", "huggingface", "--model", llama, "-o", out, saying="bias")
+    fails("reshard", llama, "--as", "huggingface", "-o", out, saying="o_proj.bias")
+    cli("reshard", tmp_path / "qwen2", "--as", "huggingface", "--model", llama, "-o", out)
+    assert not in_folder(out)["model.layers.0.self_attn.o_proj.bias"].array.any()
 
 
 def test_swiglu_is_silu(started, out):
@@ -142,15 +143,8 @@ def test_scaled_positions_survive_in_the_record(tmp_path, out):
     model = altered("llama", tmp_path, rope_parameters={"rope_theta": 5e5, **scaling})
     cli("reshard", model, *NAMES, "--mp", 2, "-o", tmp_path / "run")
     cli("reshard", tmp_path / "run", "--as", "huggingface", "-o", out)
-    assert (config_in(out)["rope_scaling"], config_in(out)["rope_theta"]) == (scaling, 5e5)
-
-
-def test_where_the_job_differs_from_the_model_is_said(started, out):
-    path, run = started("a", rope_scaling={"type": "yarn", "factor": 4.0}, **DEFAULT)
-    path.write_text(path.read_text().replace('"rope_theta"', '"unread"'))
-    said = cli(*export(run, "qwen3", out, "--config", path)).said
-    assert "scales its positions" in said and "the job's rope_theta, 10000.0" in said
-    assert config_in(out)["rope_parameters"]["rope_theta"] == 10000
+    config = config_in(out)
+    assert config["rope_scaling"].items() >= scaling.items() and config["rope_theta"] == 5e5
 
 
 @pytest.mark.parametrize("edit", [("--vocab", 256), ("--exclude", "output_layer.*")])
@@ -186,4 +180,4 @@ def test_statistics_name_a_replica_that_differs(started):
     tensors = naive.load(path)
     spoilt = tensors[name]._replace(data=b"\xff" * len(tensors[name].data))
     naive.save(path, tensors | {name: spoilt})
-    assert f"copies of {name}" in cli("show", run, "--stats").said
+    assert f"copies of {name}" in cli("show", run, "--stats", code=1).said

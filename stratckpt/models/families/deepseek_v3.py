@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stratckpt.models import rope
-from stratckpt.models.families import mcore, mcore_keys
-from stratckpt.models.families.mcore_keys import POSITIONS
+from stratckpt.models.families import mcore, mcore_forward, mcore_keys
+from stratckpt.models.families.mcore_forward import POSITIONS
 from stratckpt.models.family import Family, Hub, Refusal, Weight
 from stratckpt.models.forward import (
     Forward,
@@ -34,7 +34,7 @@ def _linear(name: str, rows: dict[str, str], columns: str, mp_dim: int | None, w
 
 
 _APART = tuple(
-    replace(weight, optimizer_shards="not with Muon", unsharded_when="muon")
+    replace(weight, unsharded_when="muon")
     for weight in (
         _linear("linear_q_proj", _Q, "hidden", 0, "!mla_qkv_concat !q_lora_rank"),
         _linear("linear_q_down_proj", _Q_DOWN, "hidden", None, "!mla_qkv_concat q_lora_rank"),
@@ -105,7 +105,7 @@ class _Positions(rope.Scaling):
         return [rope.SCALING, POSITIONS, FACTOR, *_YARN_DEFAULTS]
 
     def in_job(self, job: JobKeys) -> Any:
-        if (kind := mcore_keys.positions_of(job)) != "yarn":
+        if (kind := mcore_forward.positions_of(job)) != "yarn":
             return None if kind == "rope" else {POSITIONS: kind}
         keys = yarn_keys(job)
         length = job.get("seq_length" if job.get(rope.SCALING) else "max_position_embeddings", 4096)
@@ -175,7 +175,7 @@ class _AttentionScale(Setting):
     def is_stated(self, wanted: Forward, job: JobKeys) -> bool:
         if _is_yarn(wanted):
             return _POSITIONS.is_stated(wanted, job)
-        return mcore_keys.positions_of(job) != "rope" or super().is_stated(wanted, job)
+        return mcore_forward.positions_of(job) != "rope" or super().is_stated(wanted, job)
 
 
 @dataclass(frozen=True)
@@ -206,13 +206,13 @@ def _repairs(written: Keys, sizes: Sizes) -> Keys:
 
 LATENT_NORMS = Setting("qk_layernorm", False, hub_default=True)
 FORWARD = (
-    *mcore_keys.COMMON,
-    *mcore_keys.ORDINARY_LAYERS,
-    *mcore_keys.ROUTING,
+    *mcore_forward.COMMON,
+    *mcore_forward.ORDINARY_LAYERS,
+    *mcore_forward.ROUTING,
     *fixed(multi_latent_attention=True, moe_n_hash_layers=0),
     LATENT_NORMS,
-    mcore_keys.Window(),
-    mcore_keys.activation(has_experts=True),
+    mcore_forward.Window(),
+    mcore_forward.activation(has_experts=True),
     _POSITIONS,
     _AttentionScale(_SCALE, scales=(*_Q, *_Q_UP)),
     Setting(
@@ -223,8 +223,8 @@ FORWARD = (
         hub_choices=["sigmoid"],
     ),
     carried("num_experts_per_tok", 8),
-    mcore_keys.Normalised("norm_topk_prob", True, hub_key="norm_topk_prob", hub_default=True),
-    mcore_keys.ExpertGroups(default=(8, 4), hub_key="n_group"),
+    mcore_forward.Normalised("norm_topk_prob", True, hub_key="norm_topk_prob", hub_default=True),
+    mcore_forward.ExpertGroups(default=(8, 4), hub_key="n_group"),
 )
 
 FAMILY = Family(

@@ -6,7 +6,7 @@ from typing import Any
 
 from stratckpt.errors import StratckptError
 from stratckpt.models import rope
-from stratckpt.models.families import deepseek_v3, mcore, mcore_keys
+from stratckpt.models.families import deepseek_v3, mcore, mcore_forward, mcore_keys
 from stratckpt.models.families.deepseek_v3 import FACTOR
 from stratckpt.models.family import Family, Hub, Refusal, Weight
 from stratckpt.models.forward import (
@@ -173,11 +173,11 @@ class _Positions(rope.Scaling):
 
     @property
     def reads(self) -> Sequence[str]:
-        return [rope.SCALING, mcore_keys.POSITIONS, FACTOR, rope.ORIGINAL_LENGTH]
+        return [rope.SCALING, mcore_forward.POSITIONS, FACTOR, rope.ORIGINAL_LENGTH]
 
     def in_job(self, job: JobKeys) -> Any:
-        if (kind := mcore_keys.positions_of(job)) not in ("rope", "yarn"):
-            return {mcore_keys.POSITIONS: kind}
+        if (kind := mcore_forward.positions_of(job)) not in ("rope", "yarn"):
+            return {mcore_forward.POSITIONS: kind}
         length = job.get(rope.ORIGINAL_LENGTH, 4096)
         return rope.yarn({**deepseek_v3.yarn_keys(job), rope.ORIGINAL_LENGTH: length})
 
@@ -194,7 +194,7 @@ _NO_LIMIT = 65504.0
 
 
 @dataclass(frozen=True)
-class _Limit(mcore_keys.Clamp):
+class _Limit(mcore_forward.Clamp):
     def in_config(self, config: Keys) -> Any:
         limit = super().in_config(config)
         return None if limit >= _NO_LIMIT else limit
@@ -291,8 +291,8 @@ FAMILY = Family(
     },
     options={**mcore.OPTIONS, **deepseek_v3.MOE_OPTIONS},
     forward=(
-        *mcore_keys.COMMON,
-        *mcore_keys.ROUTING,
+        *mcore_forward.COMMON,
+        *mcore_forward.ROUTING,
         *fixed(
             multi_latent_attention=True,
             experimental_attention_variant="dsv4_hybrid",
@@ -310,9 +310,9 @@ FAMILY = Family(
         carried("hc_sinkhorn_iters", 20),
         carried("routed_scaling_factor", 2.5, hub_default=1.5),
         _Positions(hub_choices=["yarn"]),
-        mcore_keys.activation(has_dense=False, has_experts=True),
-        mcore_keys.Window(),
-        mcore_keys.ExpertGroups(),
+        mcore_forward.activation(has_dense=False, has_experts=True),
+        mcore_forward.Window(),
+        mcore_forward.ExpertGroups(),
         _Limit("swiglu_limit", 10.0, hub_key="swiglu_limit", hub_default=10.0),
         _StreamEpsilon("hc_eps", 1e-6, hub_key="rms_norm_eps", hub_default=1e-6),
         Setting("hc_eps of the mixing", 1e-6, hub_key="hc_eps", hub_default=1e-6, is_read=False),
@@ -350,7 +350,6 @@ FAMILY = Family(
     kinds_of_layer=_kinds_of_layer,
     trainers=["pynative"],
     has_known_mp_with_fsdp=False,
-    first_release=(2, 0),
     hub=Hub(
         layers="layers",
         mtp_layers="mtp",

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stratckpt.models import rope
-from stratckpt.models.families import mcore_keys
+from stratckpt.models.families import mcore_forward, mcore_keys
 from stratckpt.models.family import Family, Hub, JobSpelling, Refusal, Weight
 from stratckpt.models.forward import Forward, JobKeys, Keys, Setting, carried, fixed, number_of
 
@@ -103,15 +103,13 @@ FORWARD = (
     _Theta("rope_theta", 10000.0, hub_key="rope_theta", hub_default=10000.0),
     _Extension(hub_choices=("linear", "llama3", "yarn")),
     Setting("hidden_act", "silu", hub_key="hidden_act", hub_default="silu", is_read=False),
-    *fixed(architectures=None, moe_config=None),
+    *fixed(architectures=mcore_forward.OWN_NETWORK, moe_config=None),
 )
 
 
 def _norm(name: str, source: str) -> Weight:
     rows = {f"{source}.weight": "hidden"}
-    return Weight(
-        f"{name}.weight", rows, optimizer_shards="never", unsharded_when="", float32_when=""
-    )
+    return Weight(f"{name}.weight", rows, unsharded_when="", float32_when="")
 
 
 def _projections(kind: str, columns: str | None, when: str) -> list[Weight]:
@@ -155,7 +153,7 @@ FAMILY = Family(
         "ffn_dim_multiplier": None,
         "qkv_concat": False,
     },
-    forward=(*FORWARD, mcore_keys.Window(is_read=False)),
+    forward=(*FORWARD, mcore_forward.Window(is_read=False)),
     job=JobSpelling(
         inert=frozenset([*_INERT.split(), *mcore_keys.DESCRIPTIVE]),
         ignored=frozenset(_IGNORED.split()),
@@ -172,7 +170,6 @@ FAMILY = Family(
             cut_unless_vocab_emb_dp=True,
             cut_by_cp_too=True,
             uncut_when="rmsnorm_compute_2d",
-            optimizer_shards="never",
             unsharded_when="!parallel_optimizer",
             dtype_key="embedding_init_type",
         ),

@@ -142,7 +142,6 @@ MTP = tuple(
             "eh_proj.weight",
             {"eh_proj.weight": "hidden"},
             "twice_hidden",
-            optimizer_shards="not with Muon",
             unsharded_when="muon",
         ),
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stratckpt.models.families import llama, mcore_keys
+from stratckpt.models.families import llama, mcore_forward
 from stratckpt.models.family import Hub
 
 FAMILY = replace(
@@ -13,7 +13,7 @@ FAMILY = replace(
     defaults={**llama.FAMILY.defaults, "qkv_has_bias": True},
     forward=(
         *llama.FORWARD,
-        mcore_keys.Window(hub_key="sliding_window", first_sliding_layer=28, is_read=False),
+        mcore_forward.Window(hub_key="sliding_window", first_sliding_layer=28, is_read=False),
     ),
     hub=Hub(
         defaults={

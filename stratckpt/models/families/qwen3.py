@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stratckpt.models.families import mcore, mcore_keys
+from stratckpt.models.families import mcore, mcore_forward, mcore_keys
 from stratckpt.models.family import Family, Hub, Refusal, Weight
 from stratckpt.models.forward import carried, fixed
 
@@ -44,10 +44,10 @@ QK_NORMS = (
 NO_OUTPUT_BIAS = Refusal("attention_bias", [False], "MindFormers has no parameter for o_proj.bias")
 
 FORWARD = (
-    *mcore_keys.COMMON,
-    *mcore_keys.ORDINARY_LAYERS,
+    *mcore_forward.COMMON,
+    *mcore_forward.ORDINARY_LAYERS,
     *fixed(multi_latent_attention=False),
-    mcore_keys.PlainPositions(),
+    mcore_forward.PlainPositions(),
 )
 
 FAMILY = Family(
@@ -69,8 +69,8 @@ FAMILY = Family(
     forward=(
         *FORWARD,
         carried("num_attention_heads", 32),
-        mcore_keys.activation(),
-        mcore_keys.Window(hub_key="sliding_window", first_sliding_layer=28),
+        mcore_forward.activation(),
+        mcore_forward.Window(hub_key="sliding_window", first_sliding_layer=28),
     ),
     job=mcore_keys.JOB,
     ends=mcore.ENDS,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stratckpt.models.families import mcore, mcore_keys, qwen3
+from stratckpt.models.families import mcore, mcore_forward, mcore_keys, qwen3
 from stratckpt.models.family import Family, Hub, Refusal
 from stratckpt.models.forward import Keys, Setting, carried, fixed
 from stratckpt.models.sizes import Sizes
@@ -35,14 +35,16 @@ FAMILY = Family(
     options=mcore.OPTIONS,
     forward=(
         *qwen3.FORWARD,
-        *mcore_keys.ROUTING,
+        *mcore_forward.ROUTING,
         *fixed(moe_router_score_function="softmax", moe_router_enable_expert_bias=False),
         carried("num_attention_heads", 32),
-        mcore_keys.activation(has_dense=False, has_experts=True),
-        mcore_keys.Window(hub_key="sliding_window"),
+        mcore_forward.activation(has_dense=False, has_experts=True),
+        mcore_forward.Window(hub_key="sliding_window"),
         carried("num_experts_per_tok", 8),
-        mcore_keys.Normalised("norm_topk_prob", False, hub_key="norm_topk_prob", hub_default=False),
-        mcore_keys.ExpertGroups(),
+        mcore_forward.Normalised(
+            "norm_topk_prob", False, hub_key="norm_topk_prob", hub_default=False
+        ),
+        mcore_forward.ExpertGroups(),
         Setting(
             "routed_scaling_factor", 1.0, hub_default=1.0, scales=["mlp.experts.*.down_proj.weight"]
         ),

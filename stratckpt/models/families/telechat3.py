@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from stratckpt.models.families import deepseek_v3, mcore, mcore_keys, qwen3
+from stratckpt.models.families import deepseek_v3, mcore, mcore_forward, mcore_keys, qwen3
 from stratckpt.models.forward import carried
 
 _DROPPED = """tie_word_embeddings logn training_seqlen embed_layernorm flash_attn base_seqlen
@@ -22,8 +22,8 @@ FAMILY = replace(
     forward=(
         *qwen3.FORWARD,
         carried("num_attention_heads", 32),
-        mcore_keys.activation(),
-        mcore_keys.Window(),
+        mcore_forward.activation(),
+        mcore_forward.Window(),
     ),
     job=replace(
         mcore_keys.JOB,

@@ -68,7 +68,9 @@ def exported(
 
     description = config_json.description_of(model, base)
     if description.unstated:
-        message = f"it was trained with {'; '.join(description.unstated)}, as {CONFIG} would give"
+        message = (
+            f"{CONFIG} cannot state that it was trained with {'; '.join(description.unstated)}"
+        )
         Risk.UNSTATED_KEY.refuse(Problem(message, run.path), reading.accepted)
     if description.replaced:
         warn(f"{CONFIG} gets the job's {some(description.replaced, 8)}")
@@ -79,7 +81,7 @@ def exported(
         tensors = _taken_apart(run, model, viewed.origin.rows, description.factors)
     theirs = as_transformers_loads(config_json.model_of(config, run.path), tensors)
     if not has_huggingface_names(run.names):
-        tensors |= _zero_biases(tensors, theirs)
+        tensors |= _zeros(tensors, theirs)
     require_tensors(tensors, shared_parameters(theirs), theirs, CONFIG, run.path)
     tensors = released_tensors(_typed(tensors, theirs, edits.dtype), theirs)
     # transformers casts the weights to this as it loads them.
@@ -144,18 +146,17 @@ def _taken_apart(
     return tensors
 
 
-def _zero_biases(tensors: Mapping[str, Tensor], model: Model) -> dict[str, Tensor]:
-    """The biases that transformers always has, and that the job trained without."""
-    biases = (p for p in shared_parameters(model) if p.weight.columns is None)
-    return {
-        name: building.constant(name, dtype, shape, 0)
-        for parameter in biases
-        for name, shape in tensors_of(parameter, model)
-        if name.endswith("bias") and name not in tensors
-        for dtype in [
-            _main_dtype(tensors.values()) if parameter.weight.is_trained else _FLOATS["float32"]
-        ]
-    }
+def _zeros(tensors: Mapping[str, Tensor], model: Model) -> dict[str, Tensor]:
+    """The biases and shared experts that transformers always has, and that the job did not."""
+    zeros: dict[str, Tensor] = {}
+    main = _main_dtype(tensors.values())
+    for parameter in shared_parameters(model):
+        weight = parameter.weight
+        if weight.name.endswith("bias") or config_json.SHARED in weight.when:
+            dtype = main if weight.is_trained else _FLOATS["float32"]
+            absent = (pair for pair in tensors_of(parameter, model) if pair[0] not in tensors)
+            zeros |= {name: building.constant(name, dtype, shape, 0) for name, shape in absent}
+    return zeros
 
 
 def _typed(tensors: Mapping[str, Tensor], model: Model, dtype: str | None) -> dict[str, Tensor]:

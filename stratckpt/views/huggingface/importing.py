@@ -54,12 +54,11 @@ def imported(
     tensors = {name: one for name, one in tensors.items() if name not in mtp_copies(theirs)}
     theirs = _with_one_head(tensors, theirs, run.path)
 
-    keys: Keys = {}
+    resized = theirs if edits.vocab is None else theirs.with_keys({"vocab_size": edits.vocab})
     if job:
-        resized = theirs if edits.vocab is None else theirs.with_keys({"vocab_size": edits.vocab})
         ours, keys = _model_of_job(job, resized, run.path)
     else:
-        ours = _model_like(theirs, like)
+        ours, keys = _model_like(theirs, like), _keys_of_any_job(resized, config)
     ours = _with_options(ours, reading.model_options, is_job=job is not None)
     if edits.vocab is not None:  # The rows are as the source has them, until the next step.
         ours = ours.with_keys({"vocab_size": theirs.sizes.vocabulary})
@@ -96,6 +95,13 @@ def _model_of_job(job: Job, theirs: Model, where: object) -> tuple[Model, Keys]:
     model = replace(model.with_keys(keys), has_default_sizes=True)
     model.require_same_heads(theirs, "the job", CONFIG)
     return model, keys
+
+
+def _keys_of_any_job(theirs: Model, config: Keys) -> Keys:
+    """What a job must state, if it takes all that it can from `config`. A legacy one takes none."""
+    keys = {"type": "LlamaConfig"} if theirs.family.is_legacy else config
+    job = Model.of_job({}, theirs.trainer, inherited=keys)
+    return keys_to_import(job, theirs) if job else {}
 
 
 def _model_like(theirs: Model, like: Model | None) -> Model:

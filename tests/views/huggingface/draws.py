@@ -110,6 +110,7 @@ CARRIED = {
         {"moe_router_enable_expert_bias": False},
         {"mla_qkv_concat": False},
         {"n_shared_experts": 2},
+        {"n_shared_experts": 0},
         {"moe_shared_expert_intermediate_size": 36},
         {"first_k_dense_replace": 0, "moe_layer_freq": [0, 1]},
     ],

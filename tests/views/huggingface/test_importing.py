@@ -288,3 +288,8 @@ def test_validate_checks_the_tensors_against_the_config(tensors, saying, tmp_pat
 def test_validate_passes_what_transformers_loads(tmp_path):
     other_family = altered("qwen3", tmp_path, {"lm_head.weight": None}, model_type="gemma")
     cli("validate", other_family, *(path.parent for path in PAIRS.glob("*/*/config.json")))
+
+
+def test_without_a_job_the_keys_that_one_needs_are_printed(out):
+    said = cli("reshard", PAIRS / "deepseek_v3/hf", "--mp", 2, "-o", out).said
+    assert "rotary_scaling_factor: 1" in said and "rope_theta: 50000" in said

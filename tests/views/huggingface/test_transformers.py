@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import cli, report
-from tests.views.support import PAIRS, TRANSFORMERS, options_of
+from tests.views.support import BOTH_WAYS, PAIRS, TRANSFORMERS
 
 pytestmark = pytest.mark.skipif(not TRANSFORMERS, reason="STRATCKPT_TRANSFORMERS is not set")
 
@@ -28,9 +28,9 @@ def test_a_real_model_comes_back_from_six_ranks(tmp_path):
 
 def test_a_config_that_is_made_from_the_record_gives_the_same_model(tmp_path):
     folders = []
-    for pair in ("qwen3", "qwen3_tied", "qwen3_moe", "deepseek_v3", "llama_concat", "qwen2"):
+    for pair in (*BOTH_WAYS, "deepseek_v4"):
         model, run, back = PAIRS / pair / "hf", tmp_path / pair, tmp_path / f"{pair}_back"
-        cli("reshard", model, *options_of(pair), "--mp", 2, "-o", run)
+        cli("reshard", model, "--dp", 1, "--mp", 2, "-o", run)
         cli("reshard", run, "--as", "huggingface", "-o", back)
         folders += model, back
     in_transformers("compare", *folders)
