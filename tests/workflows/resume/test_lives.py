@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support import cli
@@ -17,7 +17,7 @@ _EVENTS = st.lists(
             "devices": st.sampled_from([1, 2, 4, 4, 8]),
             "rollback": st.none() | st.none() | st.integers(0, 5),
             "skip": st.sampled_from([None, None, None, 0, 1, 3]),
-            "saves": st.integers(0, 2),
+            "saves": st.sampled_from([1, 2, 0]),
             "end": st.sampled_from(["preempted", "killed in a save", "diverged", "resume killed"]),
             "prune": st.sampled_from([None, None, 1, 2]),
         }
@@ -62,7 +62,7 @@ def files():
 
 
 @pytest.mark.parametrize("kind", JOBS)
-@settings(max_examples=_LIVES)
+@settings(max_examples=_LIVES, phases=[Phase.generate])  # Shrinking takes many minutes.
 @given(events=_EVENTS)
 def test_every_launch_goes_on_from_the_newest_sound_save(kind, events, restart, tmp_path_factory):
     os.chdir(tmp_path_factory.mktemp("life"))

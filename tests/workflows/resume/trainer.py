@@ -16,7 +16,8 @@ import yaml
 from safetensors.numpy import load_file, save_file
 
 import stratckpt
-from stratckpt.models import Model
+from stratckpt.jobs.job import Job
+from stratckpt.storage.location import Location
 
 BATCH = 8
 MODEL = {
@@ -218,7 +219,8 @@ class Launch:
 def whole_model(path, batch=BATCH):
     """The fixed model in one file, with Adam's moments and the counters of step 1."""
     tensors, first = {}, 0
-    for name, parameter in Model.from_keys(MODEL).require_parameters().items():
+    model = Job.from_text(Location(), yaml.safe_dump(_GRAPH)).model
+    for name, parameter in model.require_parameters().items():
         for prefix in ("", "adam_m.", "adam_v."):
             values = np.arange(first, first := first + np.prod(parameter.shape), dtype=np.float32)
             tensors[prefix + name] = values.reshape(parameter.shape)
