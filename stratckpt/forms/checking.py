@@ -11,8 +11,8 @@ from stratckpt.options import Reading
 from stratckpt.record.provenance import with_record
 from stratckpt.storage.location import Location
 from stratckpt.text import counted, some
+from stratckpt.views.viewed import EXTRAS_TOPIC
 
-_EXTRAS = "extras"
 _GAPS = (Fault.LOST_RANKS, Fault.MISSING_SHARDS)
 ALLOWED_TO_BE_MISSING = (Fault.MISSING_PARAMETER, Fault.MISSING_PARTS)
 SURVIVABLE = (Fault.LOST_RANKS, Fault.INCOMPLETE_STEP, Fault.DOUBTFUL_STEP)
@@ -59,9 +59,9 @@ def no_tensors(path: Location) -> Problem:
 
 
 def _with_recorded_extras(checkpoint: Checkpoint) -> Checkpoint:
-    """Put extras in the record, or take them from it, so that they survive any form."""
-    if extras := dict(checkpoint.extras):
-        return replace(checkpoint, recorded={**checkpoint.recorded, _EXTRAS: extras})
-    if isinstance(kept := checkpoint.recorded.get(_EXTRAS), dict):
-        extras = {name: kept[name] for name in EXTRAS if type(kept.get(name)) is int}
+    """Take the extras from an output's record, where its form has no place for them."""
+    kept = checkpoint.recorded.get(EXTRAS_TOPIC)
+    if checkpoint.extras or not isinstance(kept, dict):
+        return checkpoint
+    extras = {name: kept[name] for name in EXTRAS if type(kept.get(name)) is int}
     return replace(checkpoint, extras=extras)

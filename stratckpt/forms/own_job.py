@@ -6,6 +6,7 @@ from stratckpt.errors import StratckptError
 from stratckpt.forms.checkpoint2.files import iteration_number
 from stratckpt.forms.launches import RECORD
 from stratckpt.forms.places import Save
+from stratckpt.forms.ranks import NETWORK_FOLDER
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.jobs.job import Job
 from stratckpt.options import JOB_FILE, YAML_SUFFIXES
@@ -15,6 +16,7 @@ from stratckpt.storage.location import Location, locate
 _MOST_YAMLS = 32
 """A folder with more is a library of jobs, and says nothing of a run that lies in it."""
 _SAVING_KEYS = "checkpoint.save_path", "output_dir"
+_INNER_FOLDERS = WEIGHTS_FOLDER, NETWORK_FOLDER, "checkpoint_trainable"
 _USUAL_OUTPUT = "output"
 
 
@@ -38,7 +40,7 @@ def own_job(save: Save) -> Location | None:
 def _run_of(path: Location) -> Location:
     """The trainer's output folder, for a path that may name a part of it."""
     path = _above(path) if iteration_number(path.absolute()) is not None else path
-    return _above(path) if path.absolute().name == WEIGHTS_FOLDER else path
+    return _above(path) if path.absolute().name in _INNER_FOLDERS else path
 
 
 def _above(path: Location) -> Location:

@@ -105,11 +105,9 @@ def is_strategy_alone(path: Location) -> bool:
 
 
 def occupants(root: Location, request: Request, plan: Plan) -> Occupants:
-    """Files in an output folder of the output's own form, or of one that would be read first."""
-    own = form_named(request.form)
-    last = [type(form) for form in FORMS].index(type(own))
-    rivals = (f for n, f in enumerate(FORMS) if n <= last or (f.is_sharded and own.is_sharded))
-    found = [form.occupants(root, request, plan) for form in rivals]
+    """Files in an output folder of the output's own form, or of one that is recognised first."""
+    last = [type(form) for form in FORMS].index(type(form_named(request.form)))
+    found = [form.occupants(root, request, plan) for form in FORMS[: last + 1]]
     return Occupants(
         *({name for names in kind for name in names} for kind in zip(*found, strict=True))
     )

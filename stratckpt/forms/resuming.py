@@ -33,10 +33,8 @@ def require_counters(request: Request, form: Form, needed: Sequence[str] = ()) -
         if problem.actual is None:  # The counters' file is lost.
             needed = list(dict.fromkeys([*STEP_COUNTERS, *needed]))
         elif GLOBAL_STEP not in request.stated_counters:
-            hint = (
-                f"{problem.hint}; if it is right, give --counter {GLOBAL_STEP}={problem.actual}; "
-                f"{_START_AFRESH}"
-            )
+            stated = f"--counter {GLOBAL_STEP}={problem.actual}"
+            hint = f"{problem.hint}, and then vouch for it with {stated}; {_START_AFRESH}"
             raise StratckptError(problem.message, where=problem.file, hint=hint)
     if absent := [n for n in needed if n not in source.extras and read_counter(source, n) is None]:
         options = (

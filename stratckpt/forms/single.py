@@ -90,6 +90,8 @@ class Single(Form):
         contents = contents_for(
             request.source, file_format, request.assignment.entries[0], metadata=metadata
         )
+        if file_format == "ckpt" and metadata:  # It has no other place for notes.
+            contents = replace(contents, strings={**contents.strings, **metadata})
         return Plan([Task(0, (OutputFile(name, contents),))])
 
     def with_suffix(self, file: Location, suffix: str) -> bytes | None:

@@ -24,13 +24,13 @@ def counters(step, batch=BATCH):
 
 def weights(value):
     """Every element of `w` is `value`, which so shows what save was read."""
-    return {"w": np.full((8, 4), value, "<f4"), "adam_m.w": np.ones((8, 4), "<f4")}
+    return {"w": np.full((8, 4), value, "<f4"), "moments.w": np.ones((8, 4), "<f4")}
 
 
 def save_ranks(run, step, value=None, *, ranks=2, restart=0, named=None, batch=BATCH, prefix="m"):
     """One save in rank folders. `restart` may be a list, with each rank's own number."""
     cut = Cut((ranks,), (0, -1))
-    stage = {"w": cut, "adam_m.w": cut}
+    stage = {"w": cut, "moments.w": cut}
     paths = []
     for rank, held in enumerate(naive.slices(weights(step if value is None else value), stage)):
         naive.save_strategy(run / f"strategy/ckpt_strategy_rank_{rank}.ckpt", stage)
@@ -50,7 +50,7 @@ def save_iteration(run, step, value=None, *, batch=BATCH, is_tracked=True):
     tensors = weights(step if value is None else value)
     paths = [
         naive.save(folder / f"m-{kind}-0000000-0000001.safetensors", {name: tensors[name]})
-        for kind, name in (("model", "w"), ("opt", "adam_m.w"))
+        for kind, name in (("model", "w"), ("opt", "moments.w"))
     ]
     common = {name: count.item() for name, count in counters(step, batch).items()}
     (folder / "common.json").write_text(json.dumps(common))

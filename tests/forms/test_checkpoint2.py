@@ -180,14 +180,22 @@ def test_a_source_without_counters_starts_a_fresh_job(tmp_path):
 
 
 def test_a_listed_global_step_and_the_one_in_common_json_both_survive(tmp_path):
-    run, middle, back = copied(WIDE, tmp_path), tmp_path / "middle", tmp_path / "back"
+    run, back = copied(WIDE, tmp_path), tmp_path / "back"
+    (run / "job.yaml").unlink()  # Its optimizer is not the fused one, which counts like this.
     edit(run, "common", lambda common: common.update(global_step=121, ckpt_status=1))
-    said = cli("reshard", run, "--as", "unified", "--fused-fixed", "*", "-o", middle).said
-    for lost in ("consumed_samples (3840)", "ckpt_status (1)", "global_step (121)"):
-        assert lost in said
-    cli("reshard", middle, *AS_CHECKPOINT2, "-o", back)
+    arguments = "reshard", run, *AS_CHECKPOINT2, "--fused-fixed", "*", "-o", back
+    fails(*arguments, saying=["its folder is iteration_00000120", "--counter global_step=120"])
+    cli(*arguments, "--counter", "global_step=120")
     assert document(back, "common") == document(run, "common")
     assert stored_shards(back)["('global_step', (0,))"] == {np.int64(120).tobytes()}
+
+
+def test_an_outputs_record_keeps_the_figures_that_its_form_cannot(tmp_path):
+    run, middle, back = copied(TOY, tmp_path), tmp_path / "middle", tmp_path / "back"
+    edit(run, "common", lambda common: common.update(ckpt_status=1))
+    assert not cli("reshard", run, "--as", "unified", "-o", middle).err
+    cli("reshard", middle, *AS_CHECKPOINT2, "-o", back)
+    assert document(back, "common")["ckpt_status"] == 1
 
 
 def test_one_element_tensors_are_listed_and_a_missing_loss_scale_is_one(tmp_path):
@@ -196,19 +204,23 @@ def test_one_element_tensors_are_listed_and_a_missing_loss_scale_is_one(tmp_path
     tensors["alpha_pre"] = naive.Stored.of(np.ones(1, "f4"))
     naive.save(tmp_path / "w.safetensors", tensors)
     arguments = "reshard", tmp_path / "w.safetensors", *AS_CHECKPOINT2, "--global-batch-size", 8
-    assert "no loss_scale" in cli(*arguments, "-o", tmp_path / "a").said
+    cli(*arguments, "-o", tmp_path / "a")
     assert document(tmp_path / "a", "common")["loss_scale"] == 1
     assert "alpha_pre" in document(tmp_path / "a", "metadata")["state_dict_metadata"]
     assert not cli(*arguments, "--counter", "loss_scale=64", "-o", tmp_path / "b").err
     assert document(tmp_path / "b", "common")["loss_scale"] == 64
 
 
-def test_small_files_are_carried_over_or_named(tmp_path):
+def test_small_files_are_carried_over_or_refused(tmp_path):
     run, manifest = copied(TOY, tmp_path), "mindformers_adapter_config.json"
     for name in (manifest, "notes.txt", "data_rank_3.json"):
         (run / ITERATION / name).write_text(name)
-    said = cli("reshard", run, *AS_CHECKPOINT2, "-o", tmp_path / "a").said
-    assert "leaving out data_rank_3.json," in said
+    cli("reshard", run, *AS_CHECKPOINT2, "-o", tmp_path / "a")
+    assert (tmp_path / "a" / ITERATION / "data_rank_3.json").exists()
+    arguments = "reshard", run, "--as", "unified", "-o", tmp_path / "b"
+    fails(*arguments, saying=["cannot hold data_rank_3.json", "--accept LOS003"])
+    cli(*arguments, "--accept", "LOS003")
+    assert (tmp_path / "b/notes.txt").exists()
     for name in (f"checkpoint/{manifest}", f"{ITERATION}/{manifest}", f"{ITERATION}/notes.txt"):
         assert (tmp_path / "a" / name).read_text() == Path(name).name
     assert manifest in cli("merge", "--weights", run, "-o", tmp_path / "w.ckpt").said
@@ -241,6 +253,9 @@ def test_a_common_json_of_another_iteration_is_noticed(tmp_path):
     said = cli("validate", run, "--strict", code=1).said
     assert "the weight files have 120" in said
     assert "its folder is iteration_00000120" in said
+    arguments = "reshard", run, *AS_CHECKPOINT2, "-o", tmp_path / "out"
+    fails(*arguments, saying="--counter global_step=100")
+    cli(*arguments, "--counter", "global_step=100")
 
 
 def test_slices_without_their_metadata_are_not_taken_for_whole_tensors(tmp_path):
@@ -270,9 +285,19 @@ def test_metadata_that_could_not_be_read_back_is_not_written(tmp_path, monkeypat
 def test_a_lost_common_json_is_noticed(tmp_path):
     run = copied(GRAPH, tmp_path)
     (run / ITERATION / "common.json").unlink()
-    said = cli("reshard", run, *AS_CHECKPOINT2, "-o", tmp_path / "out").said
-    assert "common.json: it is missing" in said
-    assert "no job can resume" in said
+    for form in ("checkpoint2", "safetensors"):
+        arguments = "reshard", run, "--as", form, "-o", tmp_path / form
+        fails(*arguments, saying=["--counter step_num=N", "--no-optimizer"])
+        cli(*arguments, "--no-optimizer")
+
+
+def test_later_iterations_in_an_output_are_refused(tmp_path):
+    later = tmp_path / "out/checkpoint/iteration_00000999"
+    shutil.copytree(TOY / ITERATION, later)
+    arguments = "reshard", TOY, *AS_CHECKPOINT2, "-o", tmp_path / "out", "--force"
+    fails(*arguments, saying=["other saves", "iteration_00000999"])
+    later.rename(later.with_name("iteration_00000099"))
+    cli(*arguments)
 
 
 def test_the_optimizers_files_are_not_needed_for_the_weights(tmp_path):

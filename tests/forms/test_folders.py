@@ -215,11 +215,10 @@ def test_a_converted_folder_keeps_its_small_files_and_a_true_index(hub, tmp_path
     assert json.loads(indexes[0].read_text()) == json.loads(indexes[1].read_text())
 
 
-def test_a_converted_checkpoint2_still_opens(tmp_path):
+def test_checkpoint2_is_not_converted_to_files_that_no_trainer_loads(tmp_path):
     source = RUNS["checkpoint2"] / "checkpoint"
-    said = cli("convert", source, "--as", "ckpt", "-o", tmp_path / "a").said
-    assert "only as safetensors" in said
-    cli("diff", "--values", source, tmp_path / "a")
+    fails("convert", source, "--as", "ckpt", "-o", tmp_path / "a", saying="only as safetensors")
+    assert not (tmp_path / "a").exists()
 
 
 def test_convert_warns_of_an_invalid_strategy(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 from stratckpt.forms import unified
@@ -95,17 +96,20 @@ def test_the_tracker_picks_the_iteration(tmp_path):
 def test_a_unified_folder_has_parts_an_index_and_hyper_parameters(tmp_path, monkeypatch):
     monkeypatch.setattr(unified, "PART_BYTES", 80_000)
     folder = tmp_path / "unified"
-    cli("reshard", RUNS["dp2_mp2_pp2_opt"], "--as", "unified", "-o", folder)
+    arguments = "reshard", RUNS["dp2_mp2_pp2_opt"], "--as", "unified", "-o", folder
+    fails(*arguments, saying=["needs global_batch_size", "--global-batch-size N"])
+    cli(*arguments, "--global-batch-size", 8)
     whole = naive.load(RUNS["single"] / "full.ckpt")
     index = json.loads((folder / "param_name_map.json").read_text())
     assert set(index["weight_map"].values()) == {f"part{n}.safetensors" for n in range(3)}
     mapped = {name: naive.load(folder / file)[name] for name, file in index["weight_map"].items()}
     assert mapped == weights(whole)
-    assert mapped | naive.load(folder / "hyper_param.safetensors") == whole
+    batch = {"global_batch_size": naive.Stored.of(np.array(8))}
+    assert mapped | naive.load(folder / "hyper_param.safetensors") == whole | batch
     assert index["metadata"]["total_size"] == sum(len(tensor.data) for tensor in mapped.values())
     cli("validate", folder, "--deep", "--strict")
     cli("reshard", folder, "--to", RUNS["dp2_mp4"], "-o", tmp_path / "run")
-    assert naive.load_run(tmp_path / "run") == naive.load_run(RUNS["dp2_mp4"])
+    cli("diff", "--values", tmp_path / "run", folder)
 
 
 @pytest.fixture

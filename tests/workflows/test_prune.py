@@ -107,23 +107,28 @@ def test_a_fork_a_part_of_a_run_and_bad_counts_are_refused(tmp_path):
     fails("prune", tmp_path, "--keep-every", 0, saying="at least 1")
 
 
-@both_forms
-def test_a_kill_at_any_moment_leaves_every_save_whole_or_plainly_not(save, tmp_path):
-    run = rolled_back(tmp_path / "run", save)
+def test_a_kill_at_any_moment_leaves_every_save_whole_or_plainly_not(tmp_path):
+    run = tmp_path / "run"
+    save_ranks(first := launch(run, 1, has_job=False), 200)
+    save_ranks(first, 300)
+    save_iteration(launch(run, 2, 200, is_rollback=True), 250)
+    save_iteration(launch(run, 3, 250, copies=True), 400)
+    save_ranks(launch(run, 4, 400), 500)
     original = shutil.copytree(run, tmp_path / "original")
     expected = left(run, keep_every=200)
+    assert expected == [500, 400, 200]
     for moment in itertools.count():
         shutil.rmtree(run)
         shutil.copytree(original, run)
         words = "prune", run, "--keep-every", 200, "--yes"
         if not saboteur.exit_code(saboteur.start(words, tmp_path / "log", saboteur.kill, moment)):
             break
-        assert value_of(run) == 400
+        assert value_of(run) == 500
         for one in stratckpt.list_steps(run):
             assert one.abandoned or one.global_step != 300
             if one.whole:
                 with stratckpt.open(run, reading=stratckpt.Reading(step=one.name)) as tensors:
-                    assert (tensors["w"][7, 0], tensors["adam_m.w"][7, 0]) == (one.global_step, 1)
+                    assert (tensors["w"][7, 0], tensors["moments.w"][7, 0]) == (one.global_step, 1)
         stratckpt.prune(run, keep_every=200, yes=True)
         assert {path.stat().st_size > 0 for path in run.rglob("*.safetensors")} == {True}
         assert len([x for x in stratckpt.list_steps(run) if x.bytes]) == len(expected)

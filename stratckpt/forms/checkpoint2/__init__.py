@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from stratckpt.checkpoint.counters import SAMPLES, global_step_of
+from stratckpt.checkpoint.counters import SAMPLES
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core.limits import MAX_METADATA_BYTES
 from stratckpt.errors import StratckptError
@@ -75,7 +75,7 @@ class Checkpoint2(Form):
         Earlier iterations stand by themselves, so they may stay.
         """
         folder = PurePosixPath(plan.weight_names[0]).parent
-        own = files.iteration_number(root / folder) or global_step_of(request.source) or 0
+        own = files.iteration_number(root / folder) or 0
         iterations = (path for n, path in files.iterations_in(root).items() if n > own)
         later = [file.relative_to(root) for path in iterations for file in path.files()]
         present = (path.name for path in (root / folder).files())

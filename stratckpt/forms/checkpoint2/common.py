@@ -57,7 +57,9 @@ def with_common(
             tensors[name] = counter_tensor(name, common[name])
     steps = {common[name] for name in ("step_num", GLOBAL_STEP) if name in common}
     if GLOBAL_STEP in common and iteration_number(checkpoint.path) not in {None, *steps}:
-        problems.append(_disagreement(checkpoint, f"its folder is {checkpoint.path.name}", common))
+        problem = _disagreement(checkpoint, f"its folder is {checkpoint.path.name}", common)
+        loaded = read_counter(replace(checkpoint, tensors=tensors), GLOBAL_STEP)
+        problems.append(replace(problem, actual=loaded))
     if not (path := checkpoint.path / COMMON).exists():
         message = "it is missing, so the save has no counters to resume from"
         problems.append(Problem(message, path, hint="copy it here", fault=Fault.DOUBTFUL_STEP))
