@@ -23,6 +23,7 @@ from stratckpt.forms.saves import FileGroup, grouped
 from stratckpt.forms.unified import is_hyper_parameter
 from stratckpt.launching.target import Writing
 from stratckpt.options import Reading, StrPath
+from stratckpt.planning.own_state import with_own_state
 from stratckpt.planning.plan import Plan, Task, note_strings
 from stratckpt.planning.sourcing import source_ranks
 from stratckpt.planning.targeting import Targeting
@@ -212,8 +213,8 @@ def _write_ranks(
         for stage, rank, file in rank_files(viewed.checkpoint, assignment, file_format)
         if rank in paths
     ]
-    plan, execution = Plan(tasks), Execution(Workers(jobs=jobs))
-    write(source, plan, tasks, LooseFiles(plan, force=True), Reading(), execution)
+    plan, execution = with_own_state(Plan(tasks), source), Execution(Workers(jobs=jobs))
+    write(source, plan, plan.tasks, LooseFiles(plan, force=True), Reading(), execution)
 
 
 def _chosen(viewed: Viewed, choose: Callable[[str], bool | str] | None) -> Viewed:

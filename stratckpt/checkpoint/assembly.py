@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stratckpt.checkpoint.model import Checkpoint, Placement, Tensor
+from stratckpt.checkpoint.trainable import without_frozen
 from stratckpt.core import names
 from stratckpt.core.box import Shape
 from stratckpt.core.layout import Layout
@@ -76,6 +77,7 @@ def assemble(
     whole: bool = False,
 ) -> Checkpoint:
     """Files that do not fit the strategy are listed in the result's `problems`, not raised."""
+    strategy = strategy and without_frozen(strategy, files.values())
     devices = strategy.devices if strategy else max(files) + 1
     empty = Checkpoint(
         path,

@@ -208,7 +208,8 @@ def reading_options(
         Replicas,
         option(
             "--replicas",
-            "Check that replicas are equal by a sample or in full, or take the first unchecked.",
+            "Compare copied bytes with a second replica and sample the rest; compare every replica "
+            "in full; or trust the first.",
             READING,
         ),
     ] = Replicas.SAMPLE,

@@ -11,6 +11,7 @@ from stratckpt.core.layout import Layout
 from stratckpt.core.mesh import LayoutError
 from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import Problem
+from stratckpt.models.adapters import Factor
 from stratckpt.options import Reading
 from stratckpt.planning.plan import Entry
 from stratckpt.risks import Risk
@@ -128,6 +129,8 @@ class Targeting:
         absent = sorted(
             target.parameters.keys() - self.source.tensors.keys() - self.source.unseen.keys()
         )
+        if not any(map(Factor.named, self.source.names)):  # A job starts fresh adapters on a base.
+            absent = [name for name in absent if not Factor.named(name)]
         state = [name for name in absent if names.is_optimizer_state(name, lookup.known)]
         if parameters := sorted(set(absent) - set(state), key=names.natural_order):
             message = (

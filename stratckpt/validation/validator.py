@@ -43,6 +43,7 @@ from stratckpt.validation.strategies import strategy_findings
 from stratckpt.weights.files import WeightIndexer
 from stratckpt.weights.kinds import kind_of_file
 
+_WHOLE_MODEL = "model.safetensors"
 _UNREAD_JOB = ("JOB001", "JOB002")
 
 
@@ -152,6 +153,8 @@ class Validator:
         checkpoint = Checkpoint.of_file(self._indexer(path))
         if not checkpoint.tensors and not self._is_in_a_run(path):
             yield finding_for(no_tensors(path))
+        if path.name == _WHOLE_MODEL:
+            yield from map(finding_for, _unlike_config(checkpoint))
         yield from self._contents(checkpoint)
 
     def _is_in_a_run(self, file: Location) -> bool:

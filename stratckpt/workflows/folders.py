@@ -11,6 +11,7 @@ from stratckpt.forms.form import Request
 from stratckpt.forms.registry import form_named, occupants
 from stratckpt.launching.target import Writing
 from stratckpt.options import Reading
+from stratckpt.planning.own_state import with_own_state
 from stratckpt.planning.plan import Plan, Task, note_strings
 from stratckpt.results.degrees import Setting
 from stratckpt.results.written import RankPlan, Resharded
@@ -36,6 +37,8 @@ def write_folder(
     assignment = request.assignment
     note_strings(request.source.strings, request.form)
     plan = replace(plan, unseen_stages=[n for n, names in assignment.unseen.items() if names])
+    if reading.replicas != "first":
+        plan = with_own_state(plan, source)
     own = _own_tasks(plan, writing.ranks)
     _require_in_view(request, own)
     options = {

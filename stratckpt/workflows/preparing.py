@@ -23,6 +23,7 @@ from stratckpt.launching.launch import Launch
 from stratckpt.launching.placement import Placed, place
 from stratckpt.launching.skipping import samples_to_skip
 from stratckpt.launching.target import Target, Writing
+from stratckpt.models.comparing import differences
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import JOB_FILE, Degrees, Reading
 from stratckpt.planning.targeting import Assignment, Targeting
@@ -90,6 +91,7 @@ def prepare(source: Checkpoint, viewed: Viewed, reading: Reading, writing: Writi
     viewed = training.with_needed_counters(viewed, target.form.needed_counters, target.job)
     viewed, skipped = training.resumed_by(viewed, target.trainee(viewed.origin), skipped)
     target = _fitting(viewed, target, reading, writing)
+    viewed = _as_model_of(viewed, target)
 
     saved_batch = viewed.origin.position.batch_size if viewed.origin.resumes else None
     placed = place(viewed, target, writing.new_batch or saved_batch, reading.accepted)
@@ -124,6 +126,15 @@ def _is_model_to_import(run: Checkpoint, target: Target) -> bool:
     if is_taken_as_named or run.strategy or not has_huggingface_names(run.names):
         return False
     return config_path(run.path).is_file()
+
+
+def _as_model_of(viewed: Viewed, target: Target) -> Viewed:
+    """With the new job's model as the origin's, where the source's was unknown or is overruled."""
+    saved = viewed.origin.model
+    model = target.job.model if target.job and target.has_own_job else None
+    if not model or (saved and not differences(model, saved)):
+        return viewed
+    return replace(viewed, origin=replace(viewed.origin, model=model.completed_by(saved)))
 
 
 def _fitting(viewed: Viewed, target: Target, reading: Reading, writing: Writing) -> Target:

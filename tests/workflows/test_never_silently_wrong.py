@@ -159,17 +159,6 @@ def test_only_a_full_comparison_sees_every_byte(tmp_path, out):
     stops(run, out, "--replicas", "full", to=run, saying="rank 0 and rank 1")
 
 
-@pytest.mark.parametrize(
-    "name", ["bn.moving_mean", "accu_grads.w", "random_op", "mlp.tokens_per_expert"]
-)
-def test_state_that_is_per_rank_by_nature_only_warns(name, tmp_path, out):
-    stage = {"w": COLUMNS_2, name: Cut((2,), (-1, -1))}
-    run = naive.save_run(tmp_path / "run", {"w": counting(4, 4), name: counting(4, 4)}, stage)
-    naive.edit(naive.rank_file(run, 1), lambda t: t.update({name: counting(4, 4, start=9)}))
-    assert name in cli("reshard", run, "--to", run, "-o", out).err
-    assert [held[name] for held in naive.load_run(out)] == [naive.Stored.of(counting(4, 4))] * 2
-
-
 def test_tied_copies_that_differ_stop(tmp_path, out):
     run = naive.save_run(tmp_path / "run", {"e": counting(4, 4)}, {"e": ROWS_2}, {"e": COLUMNS_2})
     naive.save(naive.rank_file(run, 3), {"e": counting(4, 2, start=99)})

@@ -39,13 +39,13 @@ def misfits(source: Outline, origin: Origin, job: Job) -> Iterator[Problem]:
         yield from _other_keys(origin, job)
     elif has_huggingface_names(held) or respelt_from(origin, model):
         yield _problem(job, Fault.OTHER_NAMES, "the job names or shapes its tensors otherwise")
-        yield from _other_computation(origin, model, job)
+        yield from _other_computation(source, origin, model, job)
     elif fatal := [*_other_layer_count(held, model, job), *_other_shapes(held, model, job)]:
         yield fatal[0]
     else:
         yield from _missing(held, source, origin, model, job)
         yield from _dropped(held, source, origin, model, job)
-        yield from _other_computation(origin, model, job)
+        yield from _other_computation(source, origin, model, job)
         yield from _other_row_order(origin.rows, model, job)
 
 
@@ -92,9 +92,8 @@ def _other_shapes(held: Mapping[str, Shape | None], model: Model, job: Job) -> I
         yield _another_model(job, f"it has parameters such as {example}, and the source has none")
     if odd := [name for name, one in expected.items() if held.get(name) not in (None, one.shape)]:
         theirs, ours = dims(expected[odd[0]].shape), dims(held[odd[0]] or ())
-        yield _another_model(
-            job, f"it has {some(fold(odd), 1)} as {theirs}, and the source as {ours}"
-        )
+        cause = f"its {model.family.name} has {odd[0]} as {theirs}, and the source as {ours}"
+        yield _another_model(job, cause + f" (and {len(odd) - 1} more)" * (len(odd) > 1))
 
 
 def _missing(
@@ -141,8 +140,10 @@ def _dropped(
         yield _problem(job, Fault.DROPPED_TENSORS, message, hint)
 
 
-def _other_computation(origin: Origin, model: Model, job: Job) -> Iterator[Problem]:
-    if origin.model and (found := differences(model, origin.model)):
+def _other_computation(
+    source: Outline, origin: Origin, model: Model, job: Job
+) -> Iterator[Problem]:
+    if origin.model and (found := differences(model, _vouched_for(source, origin, origin.model))):
         message = (
             f"the job computes another model than {origin.model_evidence} gives: it has "
             f"{some(list(map(str, found)), 6)}"
@@ -150,6 +151,25 @@ def _other_computation(origin: Origin, model: Model, job: Job) -> Iterator[Probl
         mends = {key: value for one in found for key, value in one.keys.items()}
         hint = f"set {spelled(mends)[1:-1]} in the job" if mends else ""
         yield _problem(job, Fault.OTHER_MODEL, message, hint)
+
+
+def _vouched_for(source: Outline, origin: Origin, model: Model) -> Model:
+    """The model as far as it is known. A job's defaults count only for what that job trained.
+
+    A bare file of weights shows no sign of that, so --config gives only the keys that it states.
+    """
+    run = source.checkpoint
+    if (
+        not (run and origin.job)
+        or source.has_layouts
+        or run.recorded
+        or origin.position.has_started
+    ):
+        return model
+    rows = (row for row in model.family.forward if not model.given.keys().isdisjoint(row.reads))
+    return replace(
+        model, settled={r.key: model.forward[r.key] for r in rows if r.key in model.forward}
+    )
 
 
 def _other_keys(origin: Origin, job: Job) -> Iterator[Problem]:
