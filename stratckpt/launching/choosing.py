@@ -57,7 +57,9 @@ def choose(
     the degrees to stay near. `batch` replaces the job's own. Raises `NoSettingError`.
     """
     search = Search.of(devices, job, source, batch=batch, fixed=fixed)
-    return replace(search, may_guess=Risk.GUESSED_LAYOUT in accepted).choose(devices)
+    # Only a YAML shows whether the model has the attention that cp needs.
+    space = search.space if job else replace(search.space, may_grow=False)
+    return replace(search, space=space, may_guess=Risk.GUESSED_LAYOUT in accepted).choose(devices)
 
 
 @dataclass(frozen=True)
@@ -115,10 +117,10 @@ class Search:
             training = Training(optimizer="Muon" if inventory.uses_muon else "AdamW")
         if not batch and source and (run := source.outline.checkpoint):
             batch = whole_number(run, BATCH_SIZE)
-        has_known_cuts = bool(inventory and inventory.model)
+        is_known = bool(inventory and inventory.model)  # Another model may have no cp or rounds.
         tokens = job.model_keys.get("seq_length") if job else None
         tokens = tokens if isinstance(tokens, int) else None
-        space = Space(own, fixed, counts.layers or 0, counts.experts, has_known_cuts, tokens)
+        space = Space(own, fixed, counts.layers or 0, counts.experts, is_known, tokens)
         return cls(
             space=space,
             job=job,
@@ -187,7 +189,7 @@ class Search:
 
     def _can_launch_on(self, devices: int) -> bool:
         """Only MindFormers' graph trainer is held to MindSpore's cluster sizes."""
-        is_mindformers = self.job is not None or self.space.has_known_cuts
+        is_mindformers = self.job or (self.deriver and self.deriver.inventory.model)
         return (
             is_cluster_size(devices) or self.space.own.trainer == "pynative" or not is_mindformers
         )

@@ -1,7 +1,7 @@
 """The parameters that a target must place, with all that is known of each."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -9,7 +9,6 @@ from math import prod
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.core import names
 from stratckpt.core.box import Shape
-from stratckpt.core.patterns import fold
 from stratckpt.jobs import keys
 from stratckpt.jobs.constraints import Counts
 from stratckpt.jobs.job import Job
@@ -22,7 +21,6 @@ from stratckpt.placing.counting import counts_shown
 from stratckpt.strategy.files import PIPELINE_LINKS, Operator
 from stratckpt.strategy.model import Strategy
 from stratckpt.strategy.spec import LayoutSpec
-from stratckpt.text import counted, some
 
 _ONLY_TRAINABLE = "parallel.strategy_ckpt_config.only_trainable_params"
 
@@ -163,19 +161,6 @@ class Inventory:
         """Whether the source or the target has LoRA adapters."""
         listed = (name for strategy in self.strategies for name in strategy.parameters)
         return bool(self.model and self.model.lora) or any(map(Factor.named, listed))
-
-    def misfits(self) -> Iterator[str]:
-        """The ways in which the job's model is not the source's."""
-        stated = self.job.counts.layers if self.job else None
-        held = Layers.of(self.source.parameters, self.model).count
-        if stated and held and stated != held:
-            yield f"it has {counted(stated, 'layer')}, and the source has {held}"
-        if self.expected and not self.expected.keys() & self.source.strategy.parameters.keys():
-            yield f"it has parameters such as {min(self.expected)}, and the source has none of them"
-        odd = [name for name, p in self.expected.items() if self.shapes[name] != p.shape]
-        if odd:
-            theirs, ours = list(self.expected[odd[0]].shape), list(self.shapes[odd[0]])
-            yield f"it has {some(fold(odd), 1)} as {theirs}, and the source as {ours}"
 
     def _nbytes(self, name: str, shape: Shape) -> int:
         if parameter := self.expected.get(name):

@@ -24,8 +24,8 @@ class Space:
     layers: int
     """0 where the layers are unknown, which keeps the stages as they are."""
     experts: int | None
-    has_known_cuts: bool
-    """If not, cp and the interleaving do not grow, as the model may have neither."""
+    may_grow: bool
+    """Whether cp and the interleaving may go above the job's own."""
     tokens: int | None
     """Of a sequence, which cp must divide. An unknown length is taken to be a power of two."""
     _dealt: dict[tuple[int, int], Parallelism] = field(default_factory=dict)
@@ -69,7 +69,7 @@ class Space:
         own, fixed = self.own, self.fixed
         if fixed.stage_layers or fixed.offset is not None:
             return [shape for shape in [pipeline_of(own, fixed)] if devices % shape[0] == 0]
-        most = max(own.interleave, MAX_INTERLEAVE if self.has_known_cuts else 1)
+        most = max(own.interleave, MAX_INTERLEAVE if self.may_grow else 1)
         return [
             (pp, rounds)
             for pp in _among(fixed.pp, divisors(devices))
@@ -90,7 +90,7 @@ class Space:
     def _context_degrees(self, devices: int) -> list[int]:
         if self.fixed.cp:
             return _among(self.fixed.cp, divisors(devices))
-        most = max(self.own.cp, MAX_CP if self.has_known_cuts else 1)
+        most = max(self.own.cp, MAX_CP if self.may_grow else 1)
         tokens = self.tokens or self.own.cp * MAX_CP
         return [n for n in divisors(gcd(devices, tokens)) if n <= most]
 

@@ -190,3 +190,16 @@ def test_deepseek_v4_is_not_cut_by_both_mp_and_fsdp(tmp_path):
         stratckpt.derive(job, tmp_path / "t.json", stratckpt.Degrees(dp=2, mp=2))
     chosen = [choose(devices, read_job(job)) for devices in (2, 4, 8, 16, 32, 64)]
     assert all(1 in (new.mp, new.fsdp) for new in chosen)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "checkpoint2"])
+def test_a_last_stage_without_parameters_is_written_and_read(form, tmp_path):
+    edge = EDGES["qwen3_dp2_mp2_pp2_opt8_tied_empty_last"]
+    weights = weights_of(entries(edge / "strategy_json"))
+    tensors = {name: naive.counting(*item["tensor_shape"]) for (_, name), item in weights.items()}
+    whole, out = naive.save(tmp_path / "whole.safetensors", tensors), tmp_path / "out"
+    cli("reshard", whole, "--to", edge / "job.yaml", "--fused-fixed", "*", "--as", form, "-o", out)
+    assert stratckpt.describe(out).devices == 8
+    cli("validate", out)
+    cli("reshard", out, "--devices", 2, "-o", tmp_path / "back")
+    cli("diff", "--values", tmp_path / "back", whole, "--fused-fixed", "*")

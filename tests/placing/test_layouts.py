@@ -62,7 +62,7 @@ def test_another_jobs_yaml_is_refused_as_the_sources():
 def test_another_models_yaml_is_refused_as_the_target(tmp_path):
     for key, value, phrase in (
         ("num_hidden_layers", 4, "4 layers"),
-        ("vocab_size", 64, "[64, 16]"),
+        ("vocab_size", 64, "64×16"),
     ):
         job = varied("graph", tmp_path / "job.yaml", {f"model.model_config.{key}": value})
         fails("reshard", SAVES["graph"], "--to", job, "--dry-run", saying=["another model", phrase])
