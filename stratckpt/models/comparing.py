@@ -48,7 +48,8 @@ def keys_to_import(job: Model, model: Model) -> dict[str, Any]:
     unknown = [r for r in family.forward if r.key in model.forward and r.key not in sized.forward]
     found = (*_mended(sized, model, unknown), *differences(sized, model))
     lacking = {key: v for one in found if not one.is_stated for key, v in one.keys.items()}
-    return family.job.spelt(sizes) | lacking | replace(sized, has_default_sizes=True).repairs
+    whole = replace(sized.with_keys(lacking), has_default_sizes=True)
+    return family.job.spelt(sizes) | lacking | whole.repairs
 
 
 def _mended(job: Model, trained: Model, rows: list[Setting]) -> list[Difference]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from stratckpt.models.forward import Keys, Setting, Trainer
@@ -192,7 +193,7 @@ class Family:
         ours, theirs = ({w.name for w in (*f.attention, *f.dense, *f.moe)} for f in (self, other))
         return ours == theirs
 
-    @property
+    @cached_property
     def known_keys(self) -> set[str]:
         """Every key of a job that is classified, in the usual spelling."""
         read = (key for row in self.forward for key in row.reads)

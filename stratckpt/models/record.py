@@ -6,8 +6,7 @@ from typing import Any
 from stratckpt.models import rope
 from stratckpt.models.config_json import LENGTHS, TOKEN_IDS
 from stratckpt.models.families import family_named
-from stratckpt.models.family import Family
-from stratckpt.models.forward import JobKeys, Keys, Trainer
+from stratckpt.models.forward import JobKeys, Trainer
 from stratckpt.models.huggingface import OPTIONS
 from stratckpt.models.model import Model
 
@@ -42,33 +41,28 @@ def recalled(entry: object, trainer: Trainer = "graph") -> Model | None:
 
 
 def _of_version_2(model: Model) -> Model:
-    """Read the keys that version 2 kept, of a job or of a config.json. YaRN's are not there."""
-    family, keys = model.family, model.given
-    kinds = {keys.get("position_embedding_type"), keys.get("extend_method")} - {
-        None,
-        "None",
-        "rope",
-    }
+    """Read the keys that version 2 kept, of a job or of a config.json.
+
+    It kept `rope_scaling` and the kind of positions, but no key with their factors. It kept
+    `rope_theta` even as a default, unless the job's config.json was missing.
+    """
+    rows, keys, job = model.family.forward, model.given, JobKeys(model.given, model.trainer)
+    kinds = {job.get("position_embedding_type"), job.get("extend_method")} - {None, "rope"}
     # Only an import without a job set this key for every family.
     if "attn_proj_has_bias" in keys and not kinds:
-        return replace(model, settled={row.key: row.in_config(keys) for row in family.forward})
-    known = _rows_of_version_2(family, keys, is_plain=not (kinds or keys.get(rope.SCALING)))
-    job = JobKeys(keys, model.trainer)
-    return replace(
-        model,
-        has_default_sizes="rope_theta" in keys and "rms_norm_eps" in keys,
-        settled={row.key: row.in_job(job) for row in family.forward if row.key in known},
-        unknown_keys=("the factor of its scaled positions",) if kinds else (),
-    )
-
-
-def _rows_of_version_2(family: Family, keys: Keys, *, is_plain: bool) -> set[str]:
-    """It kept `rope_theta` even as a default, unless the job's config.json was missing."""
-    known = {row.key for row in family.forward if keys.keys() >= {*row.reads}}
-    known -= set() if is_plain else {rope.SCALING, "rope_theta"} if family.is_legacy else set()
-    if "rope_theta" in keys:
-        known |= {"routed_scaling_factor", *[rope.SCALING] * is_plain}
-    return known
+        return replace(model, settled={row.key: row.in_config(keys) for row in rows})
+    known = {row.key for row in rows if keys.keys() >= {*row.reads}}
+    if is_whole := "rope_theta" in keys:
+        known.add("routed_scaling_factor")
+    if rope.stated_scaling(keys).keys() >= {"mscale", "mscale_all_dim", rope.ORIGINAL_LENGTH}:
+        known |= {row.key for row in rows if rope.SCALING in row.reads}
+    elif kinds:
+        known -= {"rope_theta"} if "NTK" in kinds else set()
+        model = replace(model, unknown_keys=("the factor of its scaled positions",))
+    elif is_whole and not keys.get(rope.SCALING):
+        known.add(rope.SCALING)
+    settled = {row.key: row.in_job(job) for row in rows if row.key in known}
+    return replace(model, has_default_sizes=is_whole, settled=settled)
 
 
 def _is_plain(value: object) -> bool:

@@ -19,6 +19,12 @@ LLAMA3 |= {"original_max_position_embeddings": 8192}
             {"rope_theta": 5},
         ),
         ("qwen3", {}, {"hidden_act": "gelu_pytorch_tanh"}, {"hidden_act": "gelu"}),
+        (
+            "qwen3_moe",
+            {"routed_scaling_factor": 1},
+            {"num_experts_per_tok": 1},
+            {"num_experts_per_tok": 1, "moe_router_pre_softmax": True},
+        ),
         ("deepseek_v3", LATENT, {}, {"rotary_scaling_factor": 1}),
         (
             "deepseek_v3",

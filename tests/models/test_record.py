@@ -51,3 +51,9 @@ def test_version_2_of_an_import_is_its_config_json():
 def test_version_2_does_not_show_the_factor_of_scaled_positions():
     model = recalled({"model_type": "llama", "rope_theta": 1e4, "extend_method": "NTK"})
     assert model.unknown_keys and not model.forward.keys() & {"rope_theta", "rope_scaling"}
+
+
+def test_version_2_of_a_job_that_inherited_yarn_shows_it_all():
+    keys = OF_VERSION_2 | {"rope_scaling": RELEASED_YARN}
+    [found] = differences(job("deepseek_v3", **keys | {"rope_theta": 6}), recalled(keys))
+    assert found.key == "rope_theta" and recalled(keys).forward["rope_scaling"]["factor"] == 40

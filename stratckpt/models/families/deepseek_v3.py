@@ -1,7 +1,7 @@
 """DeepSeek-V3: latent attention under two sets of names, shared experts, and MTP."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from stratckpt.models import rope
@@ -96,7 +96,6 @@ def yarn_keys(job: JobKeys) -> dict[str, Any]:
     return {"factor": job.get(FACTOR, 40), **own, **rope.stated_scaling(job.stated)}
 
 
-@dataclass(frozen=True)
 class _Positions(rope.Scaling):
     """YaRN. MindFormers multiplies the angles by the factor that belongs on cosine and sine."""
 
@@ -138,7 +137,6 @@ class _Positions(rope.Scaling):
 _POSITIONS = _Positions(hub_choices=["yarn"])
 
 
-@dataclass(frozen=True)
 class _AttentionScale(Setting):
     """YaRN's factor on attention's scores. MindFormers applies it even with plain rope."""
 
@@ -178,7 +176,6 @@ class _AttentionScale(Setting):
         return mcore_forward.positions_of(job) != "rope" or super().is_stated(wanted, job)
 
 
-@dataclass(frozen=True)
 class _LatentEpsilon(Setting):
     """transformers' latent norms always add 1e-6, where MindFormers' and vLLM's add `rms_norm_eps`.
 

@@ -1,7 +1,7 @@
 """DeepSeek-V4: compressed attention with one KV head, hyper-connections, and hashed routing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from stratckpt.errors import StratckptError
@@ -167,7 +167,6 @@ def _kinds_of_layer(sizes: Sizes, layer: int) -> list[str]:
     return [f"ratio {ratio}", "hashed" if is_hashed else "scored"]
 
 
-@dataclass(frozen=True)
 class _Positions(rope.Scaling):
     """The compressed layers' YaRN. A job's `rope_scaling` does not give it its original length."""
 
@@ -193,7 +192,6 @@ _NO_LIMIT = 65504.0
 """transformers always clamps. No value of float16 is above this."""
 
 
-@dataclass(frozen=True)
 class _Limit(mcore_forward.Clamp):
     def in_config(self, config: Keys) -> Any:
         limit = super().in_config(config)
@@ -203,7 +201,6 @@ class _Limit(mcore_forward.Clamp):
         return {self.key: _NO_LIMIT if wanted[self.key] is None else wanted[self.key]}
 
 
-@dataclass(frozen=True)
 class _StreamEpsilon(Setting):
     """The streams' norm adds `hc_eps` in MindFormers, and `rms_norm_eps` in transformers."""
 

@@ -1,7 +1,7 @@
 """MindFormers' legacy Llama network."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from stratckpt.models import rope
@@ -38,7 +38,6 @@ _IGNORED = """kv_channels head_dim hidden_act rope_scaling rope_parameters rotar
     max_window_layers layer_types"""
 
 
-@dataclass(frozen=True)
 class _Theta(Setting):
     """NTK scaling is a larger theta."""
 
@@ -52,7 +51,6 @@ class _Theta(Setting):
         return job.number(_FACTOR, 1) if job.get(_METHOD) == "NTK" else 1
 
 
-@dataclass(frozen=True)
 class _Extension(rope.Scaling):
     """`extend_method`, whose `scaling_factor` is a number or a mapping."""
 

@@ -42,7 +42,6 @@ class Activation(Setting):
         return {self.key: str(wanted[self.key]).removesuffix("_pytorch_tanh")}
 
 
-@dataclass(frozen=True)
 class Clamp(Setting):
     """The limit on a SwiGLU's inputs. Only the pynative trainer's fused kernel applies it."""
 
@@ -64,7 +63,6 @@ class Clamp(Setting):
         return not same(job.stated.get(self.key, wanted[self.key]), wanted[self.key])
 
 
-@dataclass(frozen=True)
 class PlainPositions(rope.Scaling):
     """Grouped-query attention trains with plain rope only: with YaRN, its network is not built."""
 
@@ -124,7 +122,6 @@ class Window(Setting):
         return keys | ({"max_window_layers": 0} if tokens and self.first_sliding_layer else {})
 
 
-@dataclass(frozen=True)
 class Normalised(Setting):
     """Whether the chosen experts' scores sum to 1. The graph trainer leaves a lone one alone."""
 

@@ -11,9 +11,14 @@ _ALL_LAYERS = "MindFormers ignores it, and puts experts in every layer"
 
 
 def _repairs(written: Keys, sizes: Sizes) -> Keys:
-    """MindFormers takes 128 experts for `num_local_experts`, and fails without a routed factor."""
-    factor = {} if sizes.keys.get("routed_scaling_factor") else {"routed_scaling_factor": 1.0}
-    return factor | ({"num_experts": sizes.experts} if "num_local_experts" in written else {})
+    keys: dict[str, object] = {}
+    if "num_local_experts" in written:  # MindFormers does not read it, and takes 128.
+        keys["num_experts"] = sizes.experts
+    if sizes.keys.get("routed_scaling_factor") is None:  # The router cannot multiply by None.
+        keys["routed_scaling_factor"] = 1.0
+    if sizes.keys.get("num_experts_per_tok") == 1:  # The config insists, though nothing reads it.
+        keys["moe_router_pre_softmax"] = True
+    return keys
 
 
 FAMILY = Family(

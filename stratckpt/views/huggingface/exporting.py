@@ -17,7 +17,6 @@ from stratckpt.models.forward import Keys
 from stratckpt.models.huggingface import (
     CONFIG,
     has_huggingface_names,
-    mtp_copies,
     shared_parameters,
     tensors_of,
 )
@@ -35,6 +34,7 @@ from stratckpt.views.huggingface.plain import (
     QUANTIZATION_KEYS,
     plain_tensors,
     released_tensors,
+    without_copies,
 )
 from stratckpt.views.huggingface.trained import trained_model
 from stratckpt.views.segments import default_groups, taken_apart
@@ -51,7 +51,8 @@ def exported(
 ) -> tuple[Viewed, dict[str, Any]]:
     """The model, and its config.json. `base` is that of the model that the run started from."""
     run = viewed.checkpoint
-    if base and has_huggingface_names(run.names):
+    is_model = has_huggingface_names(run.names)
+    if base and is_model:
         run, model = _as_it_is(run, base, edits)
     else:
         model = model_to_export(viewed.origin, parameter_names(run), base, reading, run.path)
@@ -76,11 +77,9 @@ def exported(
         warn(f"{CONFIG} gets the job's {some(description.replaced, 8)}")
     config = {k: v for k, v in description.config.items() if k not in QUANTIZATION_KEYS}
 
-    tensors = dict(run.tensors)
-    if not has_huggingface_names(run.names):
+    theirs, tensors = config_json.model_of(config, run.path), dict(run.tensors)
+    if not is_model:
         tensors = _taken_apart(run, model, viewed.origin.rows, description.factors)
-    theirs = as_transformers_loads(config_json.model_of(config, run.path), tensors)
-    if not has_huggingface_names(run.names):
         tensors |= _zeros(tensors, theirs)
     require_tensors(tensors, shared_parameters(theirs), theirs, CONFIG, run.path)
     tensors = released_tensors(_typed(tensors, theirs, edits.dtype), theirs)
@@ -102,8 +101,7 @@ def _as_it_is(run: Checkpoint, config: Keys, edits: Edits) -> tuple[Checkpoint, 
     model = config_json.model_of(config, run.path)
     tensors = plain_tensors(run.tensors, config, model, run.path)
     model = as_transformers_loads(model, tensors)
-    own = {name: tensor for name, tensor in tensors.items() if name not in mtp_copies(model)}
-    return replace(run, tensors=own), model
+    return replace(run, tensors=without_copies(tensors, model)), model
 
 
 def model_to_export(

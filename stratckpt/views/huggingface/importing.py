@@ -18,7 +18,6 @@ from stratckpt.models.huggingface import (
     CONFIG,
     OPTIONS,
     layer_of,
-    mtp_copies,
     segments_of,
     shared_parameters,
     with_options_shown,
@@ -28,7 +27,7 @@ from stratckpt.origin.rows import RowOrders
 from stratckpt.storage.location import Location
 from stratckpt.views.building import renamed
 from stratckpt.views.huggingface.checking import require_tensors
-from stratckpt.views.huggingface.plain import plain_tensors
+from stratckpt.views.huggingface.plain import plain_tensors, without_copies
 from stratckpt.views.segments import assembled
 from stratckpt.views.viewed import Viewed
 
@@ -51,7 +50,7 @@ def imported(
     theirs = config_json.model_of(config, run.path)
     tensors = plain_tensors(run.tensors, config, theirs, run.path)
     theirs = with_options_shown(theirs, tensors)
-    tensors = {name: one for name, one in tensors.items() if name not in mtp_copies(theirs)}
+    tensors = without_copies(tensors, theirs)
     theirs = _with_one_head(tensors, theirs, run.path)
 
     resized = theirs if edits.vocab is None else theirs.with_keys({"vocab_size": edits.vocab})

@@ -57,6 +57,12 @@ def plain_tensors(
     return plain
 
 
+def without_copies(plain: Mapping[str, Tensor], model: Model) -> dict[str, Tensor]:
+    """Plain tensors, less the embedding and the head that each MTP layer repeats."""
+    copies = mtp_copies(model)
+    return {name: tensor for name, tensor in plain.items() if name not in copies}
+
+
 def released_tensors(plain: Mapping[str, Tensor], model: Model) -> dict[str, Tensor]:
     """Plain tensors as the family's release has them: with whole vectors, and MTP's copies."""
     tensors = {name: tensor for name, tensor in plain.items() if not name.endswith("]")}
