@@ -42,6 +42,10 @@ class Request:
                 raise StratckptError(f"{flag} is {count}; expected {least} to {most}")
         if not self.job.trains:
             raise JobError(self.job.config.problem(keys.RUN_MODE, "this job does not train"))
+        streaming = f"{self.job.key('data_loader')}.streaming"
+        if self.skip_batches and self.job.config.get(streaming):
+            message = "streaming data goes on from a state of its own, so it cannot skip batches"
+            raise JobError(self.job.config.problem(streaming, message, "leave out --skip-batches"))
         for place in self.sources:
             if not place.store.is_remote and not place.exists():  # It may be an unmounted disk.
                 hint = "check the path; for a copy that has nothing yet, make the folder"

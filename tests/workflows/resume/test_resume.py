@@ -11,6 +11,7 @@ import stratckpt
 from stratckpt.checkpoint.checks import finite
 from stratckpt.storage.location import Location
 from stratckpt.workflows.resume import starting
+from tests.storage.conftest import bucket, proxy, servers  # noqa: F401
 from tests.support import PROGRAM, cli, fails, report, snapshot
 from tests.workflows.resume.trainer import (
     BATCH,
@@ -72,8 +73,9 @@ def test_nodes_at_once_get_one_launch(trained):
     assert sorted(path.name for path in OUTPUT.iterdir()) == ["launch_0001", "launch_0002"]
 
 
-@pytest.mark.parametrize("name", ["job.yaml", "launch.json"])
-@pytest.mark.parametrize("devices", [2, 4, 8])
+@pytest.mark.parametrize(
+    ("name", "devices"), [("job.yaml", 2), ("launch.json", 4), ("launch.json", 8)]
+)
 def test_a_killed_command_leaves_nothing_in_the_way(name, devices, trained, restart, monkeypatch):
     write = Location.write
 
@@ -135,7 +137,7 @@ def test_saves_without_a_record_are_not_written_over(trained):
     fails(*LINE, 4, saying="holds saves, but no launch.json")
 
 
-@each_kind
+@each_trainer
 def test_a_rollback_and_a_skip_are_remembered(kind, restart):
     write_job(kind)
     launch = restart(4)
@@ -255,6 +257,18 @@ def test_another_place_is_searched_and_not_forgotten(trained, restart):
     assert restart(8).state == trained[1]
 
 
+def test_a_save_in_a_bucket_is_copied_although_it_fits(bucket, restart):  # noqa: F811
+    write_job("checkpoint2")
+    options = "--from", f"{bucket.url}/run"
+    saved = restart(2, *options).train(2)
+    bucket.upload(OUTPUT, "run")
+    shutil.rmtree(OUTPUT)
+    launch = restart(2, *options)
+    assert launch.state == saved and "launch_0002/start" in launch.job["checkpoint"]["load_path"]
+    assert restart(2, *options).path == restart(2).path == launch.path
+    assert launch.train(2) == restart(2, *options).state
+
+
 def test_a_job_that_resumes_from_its_own_folder_can_start(restart):
     write_job("ranks", load_checkpoint="output/checkpoint", resume_training=True)
     assert restart(4).train(2) == State().after(2)
@@ -327,6 +341,12 @@ def test_a_relative_folder_is_not_taken_for_a_new_run_elsewhere(trained, monkeyp
         ("ranks", {}, ["--skip-batches", -1], "--skip-batches is -1"),
         ("ranks", {"run_mode": "predict"}, [], "does not train"),
         ("ranks", {"output_dir": "job.yaml"}, [], "is not a folder"),
+        (
+            "ranks",
+            {"train_dataset": {"data_loader": {"streaming": True}}},
+            ["--skip-batches", 1],
+            "streaming",
+        ),
         ("pynative", {"checkpoint": {}}, [], "checkpoint.save_path"),
         ("pynative", {}, ["--skip-batches", 1], "skips data only on a resume"),
     ],

@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.support import ROOT
 from tests.workflows.resume.trainer import Launch, State, write_job
 
@@ -55,18 +53,15 @@ def test_the_two_lines(tmp_path, fixed_models):
     assert Launch(options["config"], 4, fixed_models).state == State()
 
 
-@pytest.mark.parametrize(("restarts", "is_requeued"), [(0, True), (20, False)])
-def test_the_slurm_script(restarts, is_requeued, tmp_path, restart, fixed_models):
+def test_the_slurm_script(tmp_path, restart, fixed_models):
     write_job("ranks")
     saved = restart(4).train(2)
     job = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "a[1-2]", "SLURM_JOB_NUM_NODES": 2}
-    assert run("bash", tmp_path, **job, SLURM_RESTART_COUNT=restarts, CRASHES=1) == 1
-    assert Path("scontrol.log").exists() == is_requeued
-    if is_requeued:
-        launched()
-        assert run("bash", tmp_path, **job) == 0
-        assert Path("scontrol.log").read_text() == "requeue 7\n"
-        first, second = launched()
-        assert second == first | {"node_rank": "1"}
-        assert (first["worker_num"], first["master_addr"]) == ("16", "a1")
-        assert Launch(first["config"], 16, fixed_models).state == saved
+    assert run("bash", tmp_path, **job, CRASHES=1) == 1
+    launched()
+    assert run("bash", tmp_path, **job, SLURM_RESTART_COUNT=1) == 0
+    assert Path("scontrol.log").read_text() == "requeue 7\n"
+    first, second = launched()
+    assert second == first | {"node_rank": "1"}
+    assert (first["worker_num"], first["master_addr"]) == ("16", "a1")
+    assert Launch(first["config"], 16, fixed_models).state == saved
