@@ -1,31 +1,16 @@
-"""Judging the settings for a number of devices, and choosing the one nearest a job's own.
+"""Choosing the degrees for a number of devices: the nearest that fit and keep the global batch."""
 
-`placing.search` lists the degrees. A setting fits if it divides the model, passes the trainer's
-launch rules and stays within a device's memory. `choose` also demands the global batch.
-"""
-
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from itertools import islice
 
-from stratckpt.checkpoint.counters import BATCH_SIZE, whole_number
-from stratckpt.core.devices import CLUSTER_SIZES, is_cluster_size
 from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.errors import StratckptError
-from stratckpt.jobs.adapting import adapt, dealt_batch, stated_batch_size, written_degrees
-from stratckpt.jobs.batch import GlobalBatch, nearest_sizes
-from stratckpt.jobs.constraints import Counts, obstacles, with_fitting_shards
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import Parallelism
-from stratckpt.jobs.yaml_values import JobError
-from stratckpt.launching.described import Described, deriver_for, deriver_of, note_device_count
-from stratckpt.launching.memory import memory_limit, too_much, training_of
+from stratckpt.launching.described import Described
+from stratckpt.launching.judging import Search, Trial
 from stratckpt.options import Degrees
-from stratckpt.placing.derive import Deriver
-from stratckpt.placing.memory import Sizer, Training
-from stratckpt.placing.search import Space
-from stratckpt.results.degrees import Candidate, Memory, Sizing
 from stratckpt.risks import Risk
 from stratckpt.text import counted
 
@@ -59,246 +44,53 @@ def choose(
     search = Search.of(devices, job, source, batch=batch, fixed=fixed)
     # Only a YAML shows whether the model has the attention that cp needs.
     space = search.space if job else replace(search.space, may_grow=False)
-    return replace(search, space=space, may_guess=Risk.GUESSED_LAYOUT in accepted).choose(devices)
+    search = replace(search, space=space, may_guess=Risk.GUESSED_LAYOUT in accepted)
+    if found := _first_fitting(search, _settings(search, devices, search.batch)):
+        return found.parallelism
+    raise _no_setting(search, devices)
 
 
-@dataclass(frozen=True)
-class Trial:
-    """One setting, as it was judged."""
-
-    parallelism: Parallelism
-    batch: int | None = None
-    memory: Memory | None = None
-    obstacle: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Search:
-    """The terms on which settings are judged."""
-
-    space: Space
-    job: Job | None
-    deriver: Deriver | None
-    """None for a job whose model's shapes are unknown."""
-    counts: Counts
-    training: Training
-    batch: int | None
-    limit: int | None
-    may_guess: bool = True
-    """Whether a setting may rest on layouts that nothing settles."""
-
-    @classmethod
-    def of(
-        cls,
-        devices: int,
-        job: Job | None,
-        source: Described | None,
-        *,
-        batch: int | None = None,
-        fixed: Degrees = _ANY,
-        limit: int | None = None,
-    ) -> "Search":
-        """The batch and the memory limit default to the job's, and the batch then to the save's."""
-        if not 1 <= devices <= MAX_DEVICES:
-            raise StratckptError(f"devices is {devices}; expected 1 to {MAX_DEVICES}")
-        if job and not job.trains:
-            raise StratckptError("this job does not train, so it has other layouts", where=job.path)
-        deriver = deriver_of(job, fixed) if job else None
-        if source and not deriver:
-            deriver = deriver_for(source.outline, source.evidence, fixed, job)
-        inventory = deriver.inventory if deriver else None
-        counts = inventory.counts if inventory else job.counts if job else Counts()
-        if job:
-            own, training = _own_setting(job, devices, counts.layers), training_of(job)
-            batch, limit = batch or stated_batch_size(job, own), limit or memory_limit(job)
-        else:
-            assert source and inventory
-            own = source.evidence.parallelism
-            training = Training(optimizer="Muon" if inventory.uses_muon else "AdamW")
-        if not batch and source and (run := source.outline.checkpoint):
-            batch = whole_number(run, BATCH_SIZE)
-        is_known = bool(inventory and inventory.model)  # Another model may have no cp or rounds.
-        tokens = job.model_keys.get("seq_length") if job else None
-        tokens = tokens if isinstance(tokens, int) else None
-        space = Space(own, fixed, counts.layers or 0, counts.experts, is_known, tokens)
-        return cls(
-            space=space,
-            job=job,
-            deriver=deriver,
-            counts=counts,
-            training=training,
-            batch=batch,
-            limit=limit,
-        )
-
-    def choose(self, devices: int) -> Parallelism:
-        if found := self._first_fitting(self._keeping_batch(devices)):
-            return found.parallelism
-        raise self._no_setting(devices)
-
-    def sizing(self, devices: int) -> Sizing:
-        """Every setting: nearest first given a job, and otherwise leanest first."""
-        trials = [self.judge(new) for new in self._nearest_first(self.space.settings(devices))]
-        if not self.job:
-            trials.sort(key=lambda trial: trial.memory.total if trial.memory else 0)
-        trials.sort(key=lambda trial: trial.obstacle is not None)
-        if trials and not trials[0].obstacle:
-            note_device_count(trials[0].parallelism)
-        return Sizing(
-            devices=devices,
-            candidates=tuple(map(self._candidate, trials)),
-            is_nearest_first=self.job is not None,
-            global_batch=self.batch,
-            device_memory=self.limit,
-            optimizer=self.training.optimizer,
-            counts_optimizer_state=self.training.counts_state,
-        )
-
-    def judge(self, new: Parallelism) -> Trial:
-        """Try these degrees, with the optimizer shards and the batch nearest to the job's."""
-        first = self._judge(self._with_fitting_shards(new))
-        if first.obstacle and first.memory:
-            for shards in self.space.other_shards(first.parallelism):
-                other = self._judge(self._with_fitting_shards(replace(new, opt_shard=shards)))
-                if not other.obstacle:
-                    return other
-        return first
-
-    def _judge(self, new: Parallelism) -> Trial:
-        """A trial that has both its memory and an obstacle failed on memory."""
-        batch = self._nearest_batch(new)
-        size = batch.size if batch else self.batch
-        if broken := next(obstacles(new, self.counts), None):
-            return Trial(new, size, obstacle=broken.message)
-        if not self._can_launch_on(new.devices):
-            return Trial(new, size, obstacle=f"MindSpore runs on {CLUSTER_SIZES} devices")
-        memory = None
-        if self._sizer:
-            try:
-                memory = self._sizer.memory(new, accumulates=bool(batch and batch.micro_count > 1))
-            except StratckptError as error:
-                return Trial(new, size, obstacle=error.message)
-            for guess in () if self.may_guess else self._sizer.guesses(new):
-                return Trial(new, size, obstacle=guess)
-        if memory and self.limit and memory.total > self.limit:
-            return Trial(new, size, memory, too_much(memory, self.limit))
-        if self.job:
-            for problem in adapt(self.job, new, batch=size, counts=self.counts).obstacles:
-                return Trial(new, size, obstacle=problem.text)
-        return Trial(new, size, memory)
-
-    def _can_launch_on(self, devices: int) -> bool:
-        """Only MindFormers' graph trainer is held to MindSpore's cluster sizes."""
-        is_mindformers = self.job or (self.deriver and self.deriver.inventory.model)
-        return (
-            is_cluster_size(devices) or self.space.own.trainer == "pynative" or not is_mindformers
-        )
-
-    def _with_fitting_shards(self, new: Parallelism) -> Parallelism:
-        if self.space.fixed.opt_shard:
-            return new
-        return with_fitting_shards(new, self.counts, uses_muon=self.training.optimizer == "Muon")
-
-    def _nearest_batch(self, new: Parallelism) -> GlobalBatch | None:
-        if not self.batch:
-            return None
-        return self._dealt(self.batch, new) or self._dealt(nearest_sizes(self.batch, new)[0], new)
-
-    def _dealt(self, size: int, new: Parallelism) -> GlobalBatch | None:
-        """A batch of exactly this size, if the degrees allow one."""
-        key = size, new.dp, new.pp, new.folds_back, new.devices == 1
-        if key not in self._batches:
-            own = self.space.own
-            self._batches[key] = (
-                dealt_batch(self.job, own, new, size)
-                if self.job
-                else GlobalBatch(own.dp).dealt(size, new)
-            )
-        return self._batches[key]
-
-    def _keeping_batch(self, devices: int) -> list[Parallelism]:
-        """The settings that keep the batch, nearest first."""
-        size, heads = self.batch, self.counts.kv_heads or self.counts.heads
-        settings = self.space.settings(devices, batch=size or 0, heads=heads or 0)
-        return self._nearest_first(new for new in settings if not size or self._dealt(size, new))
-
-    def _nearest_first(self, settings: Iterable[Parallelism]) -> list[Parallelism]:
-        return sorted(settings, key=self.space.distance)
-
-    def _first_fitting(self, settings: Iterable[Parallelism]) -> Trial | None:
-        return next((trial for trial in map(self.judge, settings) if not trial.obstacle), None)
-
-    def _no_setting(self, devices: int) -> NoSettingError:
-        """Name the cause: the batch, or else what stops the nearest setting."""
-        settings = self._nearest_first(self.space.settings(devices))
-        least = self._fewest_devices
-        most = min(max(4 * devices, 4 * least, 2 * self.space.own.devices, 64), MAX_DEVICES)
-        smaller, larger = (
-            range(devices - 1, least - 1, -1),
-            range(max(devices + 1, least), most + 1),
-        )
-        found = map(self._first_count, (smaller, larger))
-        nearest = tuple(filter(None, found))
-        ways = [" or ".join(f"--devices {count}" for count in nearest)] if nearest else []
-        message = f"no setting fits {counted(devices, 'device')}"
-        if rebatched := self._first_fitting(settings):
-            message += f" and keeps the global batch of {self.batch}"
-            ways.append(f"go on with another batch: --new-batch {rebatched.batch}")
-        elif settings:
-            closest = self.judge(settings[0])
-            message += f". With {closest.parallelism.setting.degrees}, {closest.obstacle}"
-        if nearest:
-            ways[0] = f"the nearest counts that work are {ways[0]}"
-        hint = "; or ".join(ways) or f"`stratckpt infer degrees … --devices {devices} -v` says more"
-        return NoSettingError(message, nearest, where=self.job and self.job.path, hint=hint)
-
-    def _first_count(self, counts: range) -> int | None:
-        """The first number of devices for which some setting fits and keeps the batch."""
-
-        def settings() -> Iterator[Parallelism]:
-            for count in counts:
-                if self._can_launch_on(count):
-                    yield from self._keeping_batch(count)
-
-        found = self._first_fitting(islice(settings(), _MAX_TRIALS))
-        return found.parallelism.devices if found else None
-
-    def _candidate(self, trial: Trial) -> Candidate:
-        memory, batch = trial.memory, trial.batch
-        keeps_batch = batch == self.batch if batch else None
-        total = memory.total if memory else None
-        return Candidate(
-            trial.parallelism.setting, total, trial.obstacle, memory, batch, keeps_batch
-        )
-
-    @cached_property
-    def _fewest_devices(self) -> int:
-        """How many devices it takes to hold one copy of the model's static memory."""
-        if not self.limit or not self._sizer:
-            return 1
-        try:
-            whole = self._sizer.memory(
-                Parallelism(trainer=self.space.own.trainer), accumulates=False
-            )
-        except StratckptError:
-            return 1
-        return max(whole.total // self.limit, 1) if whole else 1
-
-    @cached_property
-    def _batches(self) -> dict[object, GlobalBatch | None]:
-        return {}
-
-    @cached_property
-    def _sizer(self) -> Sizer | None:
-        return Sizer(self.deriver, self.training) if self.deriver else None
+def _settings(search: Search, devices: int, batch: int | None) -> list[Parallelism]:
+    """The settings that allow exactly this batch, if one is given, nearest first."""
+    space, counts = search.space, search.counts
+    # Where the heads are unknown, only the job's own mp is sure to divide them.
+    heads = space.fixed.mp or counts.kv_heads or counts.heads or space.own.mp
+    found = space.settings(devices, batch=batch or 0, heads=heads)
+    return sorted(
+        (new for new in found if not batch or search.dealt(batch, new)), key=space.distance
+    )
 
 
-def _own_setting(job: Job, devices: int, layers: int | None) -> Parallelism:
-    """The job's degrees. A pynative job's dp, which it does not state, follows `devices`."""
-    if job.trainer == "graph":
-        return written_degrees(job, Parallelism(dp=devices), layers)
-    own = job.degrees(devices)
-    try:
-        return job.with_layers(own, layers)
-    except JobError:  # Its ranges do not add up, so the layers are dealt anew.
-        return own
+def _first_fitting(search: Search, settings: Iterable[Parallelism]) -> Trial | None:
+    return next((trial for trial in map(search.judge, settings) if not trial.obstacle), None)
+
+
+def _no_setting(search: Search, devices: int) -> NoSettingError:
+    """The refusal, with its cause: the batch, or else what stops the nearest setting."""
+    nearest = _nearest_counts(search, devices)
+    flags = " or ".join(f"--devices {count}" for count in nearest)
+    ways = [f"the nearest counts that work are {flags}"] if nearest else []
+    message = f"no setting fits {counted(devices, 'device')}"
+    settings = _settings(search, devices, None)
+    if rebatched := _first_fitting(search, settings):
+        message += f" and keeps the global batch of {search.batch}"
+        ways.append(f"go on with another batch: --new-batch {rebatched.batch}")
+    elif settings:
+        closest = search.judge(settings[0])
+        message += f". With {closest.parallelism.setting.degrees}, {closest.obstacle}"
+    ways = ways or [f"`stratckpt infer degrees … --devices {devices} --verbose` says more"]
+    where = search.job.path if search.job else None
+    return NoSettingError(message, nearest, where=where, hint="; or ".join(ways))
+
+
+def _nearest_counts(search: Search, devices: int) -> tuple[int, ...]:
+    """The nearest numbers of devices, below and above, for which a setting can be chosen."""
+    least = search.fewest_devices
+    most = min(max(4 * devices, 4 * least, 2 * search.space.own.devices, 64), MAX_DEVICES)
+    nearest = []
+    for counts in (range(devices - 1, least - 1, -1), range(max(devices + 1, least), most + 1)):
+        allowed = filter(search.can_launch_on, counts)
+        settings = (new for count in allowed for new in _settings(search, count, search.batch))
+        if found := _first_fitting(search, islice(settings, _MAX_TRIALS)):
+            nearest.append(found.parallelism.devices)
+    return tuple(nearest)

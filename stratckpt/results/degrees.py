@@ -75,9 +75,7 @@ class Sizing:
 
     devices: int
     candidates: tuple[Candidate, ...]
-    """Those that fit come first."""
-    is_nearest_first: bool
-    """Whether they are in order of distance from a job's own. If not, the leanest leads."""
+    """Those that fit come first: the nearest to a job's own, or without a job the leanest."""
     global_batch: int | None
     device_memory: int | None
     optimizer: str

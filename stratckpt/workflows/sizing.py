@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from stratckpt.errors import StratckptError
 from stratckpt.jobs.job import Job, is_job, read_job
-from stratckpt.launching.choosing import Search
 from stratckpt.launching.described import Described
+from stratckpt.launching.judging import Search
 from stratckpt.models import Model
 from stratckpt.models.config_json import model_of
 from stratckpt.models.families import family_named
