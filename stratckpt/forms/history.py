@@ -5,15 +5,16 @@
 3. `History` opens them in turn, until one is whole.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby
 
 from stratckpt.checkpoint.checks.coverage import with_coverage
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError
-from stratckpt.findings import Fault, FormatError, Problem, ProblemError
+from stratckpt.findings import Fault, FormatError, Problem, ProblemError, SchemaError
 from stratckpt.forms.checking import inspected, require_usable
 from stratckpt.forms.launches import Launch, SaveId
 from stratckpt.forms.lineage import BY_POSITION, Fork, Lineage
@@ -27,7 +28,8 @@ from stratckpt.storage.listing import each
 from stratckpt.storage.location import Location, locate
 from stratckpt.text import numbered
 
-_RESTORE = "restore the missing files; or, if the strategy is a later launch's, give --strategy"
+_TOO_MANY_KILLS = 3
+_RESTORE = "restore the missing files, or go back on purpose with --step"
 
 
 class History:
@@ -36,14 +38,13 @@ class History:
     def __init__(self, root: Location, reading: Reading, also: Iterable[Location] = ()) -> None:
         """`also` names further places to look. Any of them may be empty, or not exist."""
         self.root, self.reading = root, reading
-        self.passed_over: list[Problem] = []
-        """Why each save that `candidates` has gone past is not whole."""
         others = {path.resolve(): path for path in also}
         others.pop(root.resolve(), None)
         self._places = [Place(root, reading, is_root=True)]
         self._places += [Place(path, reading, is_root=False) for path in others.values()]
         self.place = self._places[0]
         self._lineage = Lineage(self._places, self.is_whole)
+        self._passed: list[Save] = []
         self._flaws: dict[Save, Problem | None] = {}
         self._opened: tuple[Save, Checkpoint] | None = None
 
@@ -95,17 +96,26 @@ class History:
         """
         is_empty = True
         for save in self._whole_saves():
+            self._require_only_kills(least=_TOO_MANY_KILLS)
             is_empty = False
             yield save
-        # A kill cuts short only a launch's last save. Several mean lost ranks or a wrong strategy.
-        flawed = [save for save in self._lineage.saves() if not save.launch] if is_empty else []
-        for newer, older in pairwise(flawed):
-            if newer.series is older.series and (flaw := self.flaw(older)):
-                message = f"none of its saves is whole: {older.stored} {flaw.message}"
+        if is_empty:
+            self._require_only_kills(least=_TOO_MANY_KILLS if self.launches else 2)
+
+    def _require_only_kills(self, least: int) -> None:
+        """Refuse to go back past a launch of `least` saves or more, none of which is whole.
+
+        A kill cuts short only the last. Several mean ranks out of sight, or a wrong strategy.
+        """
+        flaws = Counter(save.series for save in self._passed)
+        for save in self._passed:
+            is_all = least <= flaws[save.series] == len(save.series.saves)
+            if is_all and (flaw := self.flaw(save)):
+                message = f"none of its saves is whole: {save.stored} {flaw.message}"
                 raise replace(flaw, message=message, hint=_RESTORE).error()
 
     def _whole_saves(self) -> Iterator[Save]:
-        self.passed_over = []
+        self._passed = []
         for save in self._lineage.doubtful():
             if save.series.doubt and self.is_whole(save):
                 raise save.series.doubt.error()
@@ -114,12 +124,19 @@ class History:
             for fork in forks:
                 if BY_POSITION(save) < BY_POSITION(fork.ahead):
                     raise _undecided(fork)
-            if flaw := self.flaw(save):
-                self.passed_over.append(replace(flaw, message=f"{save.stored} {flaw.message}"))
-            else:
+            if self.is_whole(save):
                 yield save
+            else:
+                self._passed.append(save)
+
+    @property
+    def passed_over(self) -> list[Problem]:
+        """Why each save that `candidates` or `chosen` has gone past is not whole."""
+        flaws = ((save, self.flaw(save)) for save in self._passed)
+        return [replace(x, message=f"{save.stored} {x.message}") for save, x in flaws if x]
 
     def newest(self) -> Save | None:
+        """The first of the `candidates`."""
         return next(self.candidates(), None)
 
     def at(self, wanted: int | str) -> Save:
@@ -155,7 +172,7 @@ class History:
         if save := next(self._whole_saves(), None):
             return save
         self.require_saves()
-        self.passed_over = []
+        self._passed = []
         if doubt := next((save.series.doubt for save in self._lineage.doubtful()), None):
             raise doubt.error()
         if save := next(self._lineage.saves(), None):
@@ -220,9 +237,12 @@ class History:
         """Whether two saves hold the same values: one is a copy or a mirror of the other."""
         names = [x.folder.copy_of.text if x.folder.copy_of else x.name for x in (a, b)]
         is_same = len({name.rpartition(PLACE_MARK)[2] for name in names}) == 1
-        are_current = not (self.is_abandoned(a) or self.is_abandoned(b) or a.folder is b.folder)
-        is_level = a.position and a.position.is_counted and BY_POSITION(a) == BY_POSITION(b)
-        return bool(is_level and (is_same or are_current or a.form is not b.form or a.launch))
+        if a.folder is b.folder:  # A recorded launch that is started again repeats itself.
+            is_same |= a.form is not b.form or a.launch > 0
+        else:
+            is_same |= not (self.is_abandoned(a) or self.is_abandoned(b))
+        is_counted = a.position is not None and a.position.is_counted
+        return is_same and is_counted and BY_POSITION(a) == BY_POSITION(b)
 
     def _headers(self, save: Save) -> Checkpoint:
         if not self._opened or self._opened[0] is not save:
@@ -235,8 +255,8 @@ class History:
         except FileNotFoundError as error:  # The trainer has just removed it.
             return _flaw(f"has lost {error.filename}", save)
         except ProblemError as error:
-            is_own = isinstance(error, FormatError) and error.where in map(str, save.stored.files())
-            if is_own:
+            is_damage = isinstance(error, FormatError) and not isinstance(error, SchemaError)
+            if is_damage and error.where in map(str, save.stored.files()):
                 return _flaw(f"has a damaged {locate(error.where).name}: {error.message}", save)
             is_unfinished = error.problem.fault is Fault.UNFINISHED
             return _flaw(f"is unfinished: {error.message}", save) if is_unfinished else None

@@ -110,10 +110,13 @@ class Lineage:
 
     def _copies(self) -> Iterator[Save]:
         loaded = {self.launches[number].loaded for number in self._rolled_back_line[0]}
+        outer = self._outer_limit and self._outer_limit.save
         for number, launch in reversed(self.launches.items()):
-            if launch.loaded in loaded:
-                for place in self.places:
-                    yield from place.copies[number].saves if number in place.copies else ()
+            starts = [place.copies[number] for place in self.places if number in place.copies]
+            for start in starts if launch.loaded in loaded else ():
+                yield from (
+                    x for x in start.saves if not outer or not _is_past(x, _place_of(outer))
+                )
 
     def _limit_after(
         self, launch: Launch, limit: _Limit | None, *, has_saved: bool
@@ -162,7 +165,7 @@ class Lineage:
             return [finished(series) for series in reversed(chain.series)]
         if not limit.save:
             return []
-        name, reached = self._own_name(limit.save), Position(*limit.save[1:])
+        name, reached = self._own_name(limit.save), _place_of(limit.save)
         loaded = next((x for x in chain.saves.values() if x.name_in_place == name), None)
         lines = []
         for series in chain.series:
@@ -219,6 +222,10 @@ def _from(loaded: Save, chain: Chain) -> Iterator[Save]:
     yield from map(chain.saves.__getitem__, saves[saves.index(loaded.stored) + 1 :])
 
 
+def _place_of(save: SaveId) -> Position:
+    return Position(save.global_step, save.samples)
+
+
 def _is_past(save: Save, reached: Position) -> bool:
     return not save.position or save.position.compare(reached) > 0
 
@@ -226,4 +233,4 @@ def _is_past(save: Save, reached: Position) -> bool:
 def _nearer(a: _Limit, b: _Limit) -> _Limit:
     if not (a.save and b.save):
         return _Limit(None)
-    return a if Position(*a.save[1:]).compare(Position(*b.save[1:])) < 0 else b
+    return a if _place_of(a.save).compare(_place_of(b.save)) < 0 else b

@@ -65,8 +65,8 @@ class Shards:
                 f"{group} is an earlier launch's, and a later launch has overwritten its strategy",
                 self.strategy_path,
                 hint="if both had the same degrees, give their YAML with --config JOB; or else "
-                "derive the earlier one's with `stratckpt reshard JOB -o FILE.ckpt`, and give "
-                "--strategy FILE.ckpt",
+                "derive the earlier one's with `stratckpt reshard STRATEGY --to JOB -o FILE.ckpt`, "
+                "and give --strategy FILE.ckpt",
                 fault=Fault.NO_STRATEGY,
             ).error()
         checkpoint = assemble(self.path, strategy, files, whole=self.reading.whole)

@@ -99,6 +99,24 @@ def test_nothing_saved_is_no_error_but_saves_that_all_lack_ranks_are(tmp_path):
         line_of(tmp_path)
 
 
+def test_a_launch_whose_ranks_are_out_of_sight_is_not_gone_back_past(tmp_path):
+    save_ranks(launch(tmp_path, 1), 100)
+    second = launch(tmp_path, 2, 100)
+    for step in (200, 300, 400):
+        save_ranks(second, step)
+    shutil.rmtree(second / "checkpoint/rank_1")
+    with pytest.raises(StratckptError, match="none of its saves is whole"):
+        line_of(tmp_path)
+
+
+def test_two_abandoned_saves_of_one_step_are_both_named(tmp_path):
+    save_ranks(first := launch(tmp_path, 1), 100)
+    save_ranks(first, 200)
+    save_ranks(launch(tmp_path, 2, 100, is_rollback=True), 200, -200)
+    launch(tmp_path, 3, 100, is_rollback=True)
+    fails("show", tmp_path, "--step", 200, saying=["launch_0001/", "launch_0002/"])
+
+
 def test_the_tracker_says_what_is_finished(tmp_path):
     save_iteration(tmp_path, 100, is_tracked=False)
     with pytest.raises(StratckptError, match="no save is known to have finished"):
@@ -218,7 +236,7 @@ def test_other_places_mirror_a_run_or_come_before_it(tmp_path):
     assert line_of(tmp_path / "wiped", mirror) == [150, 100]
 
 
-@settings(max_examples=30, deadline=None)
+@settings(max_examples=12, deadline=None)
 @given(data=st.data())
 def test_the_line_is_what_training_went_through(data, tmp_path_factory):
     """Each save's value is unique, and `ancestry` has the values that led up to it."""

@@ -10,6 +10,7 @@ import pytest
 import stratckpt
 from tests import saboteur
 from tests.forms.support import launch, save_iteration, save_ranks, value_of
+from tests.storage.conftest import bucket, proxy, servers  # noqa: F401
 from tests.support import cli, fails, report, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::stratckpt.StratckptWarning")
@@ -133,3 +134,10 @@ def test_a_kill_at_any_moment_leaves_every_save_whole_or_plainly_not(tmp_path):
         assert {path.stat().st_size > 0 for path in run.rglob("*.safetensors")} == {True}
         assert len([x for x in stratckpt.list_steps(run) if x.bytes]) == len(expected)
     assert moment > 15
+
+
+def test_a_mirror_in_a_bucket_is_listed_and_pruned(tmp_path, bucket):  # noqa: F811
+    url = bucket.upload(rolled_back(tmp_path, save_ranks), "run")
+    assert value_of(url) == 400
+    assert left(url, keep_every=200) == [400, 250, 200]
+    assert not bucket.keys("run/launch_0002/start") + bucket.keys("run/.stratckpt-lock")

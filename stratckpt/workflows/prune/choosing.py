@@ -7,6 +7,7 @@ from typing import NamedTuple
 from stratckpt.checkpoint.checks.finite import first_non_finite
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.errors import StratckptError
+from stratckpt.findings import ProblemError
 from stratckpt.forms.history import History
 from stratckpt.forms.launches import launch_number
 from stratckpt.forms.places import Save
@@ -71,7 +72,7 @@ def _newest_sound(history: History, progress: Progress) -> list[Save]:
     for save in history.candidates():
         if save.name in known_bad:
             continue
-        if found and not history.inspect(save).has_optimizer_state:
+        if found and not _has_state(save, history):
             continue
         checkpoint = history.open(save)
         if not first_non_finite(checkpoint, Workers(), progress):
@@ -79,6 +80,13 @@ def _newest_sound(history: History, progress: Progress) -> list[Save]:
             if checkpoint.has_optimizer_state:
                 break
     return found
+
+
+def _has_state(save: Save, history: History) -> bool:
+    try:
+        return history.inspect(save).has_optimizer_state
+    except ProblemError:  # Its strategy is overwritten, so no job resumes from it as it is.
+        return False
 
 
 def _loaded(history: History, newest: Save, saves: Sequence[Save]) -> Iterator[Save]:
