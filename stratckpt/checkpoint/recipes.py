@@ -62,6 +62,3 @@ def dtype_recipe(dtype: DType) -> str:
         f"numpy={dtype.numpy!r}, dims_count_nibbles={dtype.dims_count_nibbles}, "
         f"packed_bits={dtype.packed_bits}, unaligned_shape={dtype.unaligned_shape})"
     )
-
-
-_dtype = dtype_recipe

@@ -67,7 +67,7 @@ def _require_alike(
         x, y = a.tensors[name].shape, b.tensors[name].shape
         if x != y:
             raise StratckptError(
-                f"{name} is {dims(x)} in {ours}, and {dims(y)} in {theirs}", hint=hint
+                f"{name} has shape {dims(x)} in {ours}, and {dims(y)} in {theirs}", hint=hint
             )
 
 

@@ -5,7 +5,7 @@ up, and one for down. Expert e of E uses `B[:, e::E] @ A[e*r : (e+1)*r]`.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import sqrt
 from typing import Any
@@ -15,6 +15,8 @@ from stratckpt.core.box import Box
 from stratckpt.core.names import natural_order
 from stratckpt.errors import StratckptError
 from stratckpt.findings import FormatError
+from stratckpt.models import Model
+from stratckpt.models.huggingface import layer_of
 from stratckpt.origin.adapters import alpha_from, plain_number
 from stratckpt.text import dims, some
 from stratckpt.views import building
@@ -123,9 +125,15 @@ def read_updates(tensors: Mapping[str, Tensor], settings: Settings, alpha: float
 
 
 def written(
-    updates: Updates, alpha: float, base: str | None
+    updates: Updates, alpha: float, model: Model, base: str | None
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors and the config of a PEFT folder. `base` names the model that it is for."""
+    """The tensors and the config of a PEFT folder. `base` is where `model` is to be found."""
+
+    def listed(modules: Iterable[str]) -> list[str]:
+        """transformers builds no MTP layer, and peft takes an absent projection for an expert's."""
+        built = (one for one in modules if (layer_of(one, model) or 0) < model.sizes.layers)
+        return sorted(built, key=natural_order)
+
     tensors = dict(updates.replaced)
     modules = []
     experts: dict[str, dict[tuple[int, str], Update]] = {}
@@ -150,8 +158,8 @@ def written(
         "r": next(iter(updates.added.values())).rank,
         "lora_alpha": plain_number(alpha),
         "lora_dropout": 0.0,
-        "target_modules": sorted(modules, key=natural_order),
-        "modules_to_save": sorted(saved, key=natural_order) or None,
+        "target_modules": listed(modules),
+        "modules_to_save": listed(saved) or None,
     }
     if experts:  # Older releases of peft do not know the key.
         config["target_parameters"] = [f"{one}.{stack}" for one in experts for stack in _STACKS]

@@ -81,7 +81,9 @@ def mean_of(views: Sequence[Viewed], lead: int, reading: Reading, edits: Edits) 
     kept = new_names(everything, edits).keys() & everything.tensors.keys()
     coefficients = edits.coefficients or [1] * len(runs)
     saves = list(zip(labels, runs, strict=True))
-    return first.showing(averaged(saves, coefficients, lead, first.origin.network, sorted(kept)))
+    mean = averaged(saves, coefficients, lead, first.origin.network, sorted(kept))
+    # --exclude comes later, and must find what it names, even if only another save has that.
+    return first.showing(replace(mean, tensors={**everything.tensors, **mean.tensors}))
 
 
 def _chosen(history: History, wanted: str | Sequence[int | str], reading: Reading) -> list[Save]:

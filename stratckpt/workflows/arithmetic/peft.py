@@ -68,7 +68,7 @@ def exported(viewed: Viewed, reading: Reading, edits: Edits, folder: Location | 
     base_name = str(folder.absolute()) if folder and folder.is_dir() else None
     spare = {**(base.tensors if base else {}), **updates.replaced}
     tensors, settings = peft.written(
-        _with_modules(updates, changed, spare, model), alpha, base_name
+        _with_modules(updates, changed, spare, model), alpha, model, base_name
     )
     run = replace(run, tensors=tensors, strategy=None, files={}, unseen={}, step=None, recorded={})
     run = replace(run, extras={}, side_files=())
