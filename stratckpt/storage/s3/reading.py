@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from botocore.exceptions import IncompleteReadError
 
+from stratckpt.errors import StratckptError
 from stratckpt.storage.s3.service import Service, key_of, version_of
 from stratckpt.storage.store import Extent, Source, Status, StoreError, changed, cut_short
 
@@ -159,6 +160,7 @@ class ObjectSource(Source):
             "get_object", Key=key_of(self._path), Range=f"bytes={span}", IfMatch=f'"{version}"'
         )
         is_whole = not response.get("ContentRange") and end - first == size
+        error: StratckptError
         if version_of(response) != version:
             error = changed(self.name)
         elif not is_whole and not response.get("ContentRange", "").startswith(f"bytes {span}/"):
