@@ -53,6 +53,7 @@ def test_the_keys_that_a_job_lacks(family, stated, theirs, expected):
         ("qwen3", {}, {"rope_scaling": YARN}, "rope_scaling", False),
         ("qwen3", {}, {"use_sliding_window": True}, "window_size", False),
         ("llama", {"extend_method": "PI", "scaling_factor": 2}, {}, "rope_scaling", True),
+        ("qwen3", {}, {"hidden_act": "relu"}, "hidden_act", False),
         ("llama", {}, {"hidden_act": "gelu"}, "hidden_act", False),
         (
             "deepseek_v3",

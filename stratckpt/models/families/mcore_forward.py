@@ -39,7 +39,8 @@ class Activation(Setting):
         return "gelu_pytorch_tanh" if name == "gelu" else name
 
     def job_keys(self, wanted: Forward, job: JobKeys) -> Keys:
-        return {self.key: str(wanted[self.key]).removesuffix("_pytorch_tanh")}
+        name = wanted[self.key]
+        return {self.key: name.removesuffix("_pytorch_tanh")} if name in self.hub_choices else {}
 
 
 class Clamp(Setting):
