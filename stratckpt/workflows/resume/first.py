@@ -2,18 +2,21 @@
 
 from stratckpt.errors import StratckptError
 from stratckpt.forms.history import History
+from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.jobs import keys
+from stratckpt.jobs.adapting import written_degrees
 from stratckpt.jobs.job import Job
-from stratckpt.jobs.loading import OLD_LOAD_PATH, RESUMES
+from stratckpt.jobs.loading import CHECKPOINT2, OLD_LOAD_PATH, RESUMES
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.jobs.paths import absolute_path_keys
 from stratckpt.jobs.yaml_values import JobError
+from stratckpt.launching.fit.loading import has_layouts_of
 from stratckpt.launching.skipping import skip_keys, skipped_samples
 from stratckpt.launching.target import Writing
 from stratckpt.options import Reading
 from stratckpt.storage.location import Location
 from stratckpt.workflows.resume.choices import Choices
-from stratckpt.workflows.resume.fitting import fitted
+from stratckpt.workflows.resume.fitting import as_it_saved, fitted
 from stratckpt.workflows.resume.folder import LaunchFolder
 from stratckpt.workflows.resume.request import Request, folder_named
 from stratckpt.workflows.resume.starting import Start, Takeover
@@ -24,18 +27,20 @@ _STRATEGY = "src_strategy_path_or_dir"
 
 
 def own_load_path(request: Request) -> Location | None:
-    """What the user's job loads, unless that is only what it has saved itself. It must be there:
-    the pynative trainer would start from random weights.
+    """What the user's job loads, unless that is only what it has saved itself.
+
+    It must be there, since the pynative trainer would start from random weights.
     """
     job = request.job
     if not job.load_path:
         return None
     path = folder_named(job.load_path).resolve()
-    if job.resumes and path in (request.root, request.root / "checkpoint"):
+    own = request.root, *request.own_folders
+    if job.resumes and any(path in (folder, folder / WEIGHTS_FOLDER) for folder in own):
         return None
-    if not path.exists():
+    if not (path.is_file() or path.files() or path.folders()):
         key = keys.LOAD_PATH if job.config.get(keys.LOAD_PATH) else OLD_LOAD_PATH
-        message = f"nothing is saved yet, and there is no {path} to start from"
+        message = f"nothing is saved yet, and there is nothing in {path} to start from"
         raise JobError(job.config.problem(key, message, "correct it, or take it out"))
     return path
 
@@ -54,7 +59,7 @@ def first_launch(
         accepted=choices.accepted,
     )
     job = folder.saving_here(_with_skips(job, new, choices, request))
-    if weights and (takeover := _takeover(job, new, weights, choices, request)):
+    if weights and (takeover := _recut(job, new, weights, choices, request)):
         return takeover.copied(folder.start, execution)
     paths = absolute_path_keys(job.config)
     if job.model_folder:
@@ -86,27 +91,30 @@ def _with_skips(job: Job, new: Parallelism, choices: Choices, request: Request) 
     return job.with_keys(skip_keys(job, 0, samples, size, choices.accepted))
 
 
-def _takeover(
+def _recut(
     job: Job, new: Parallelism, weights: Location, choices: Choices, request: Request
 ) -> Takeover | None:
-    """None where the job loads the weights as well on its new degrees as on its own."""
+    """The reshard of the weights that the job loads. None where it can load them as they are."""
     own = request.job
-    cuts_on_load = bool(own.loading and own.loading.is_checkpoint2)
-    cuts_on_load |= own.config.switch(keys.RESHARDS_ON_LOAD)
-    old = own.degrees(request.devices if own.trainer == "pynative" else None)
-    is_restaged = new.pp > 1 and own.config.get(own.key("chunks")) != job.config.get(
-        job.key("chunks")
-    )
-    if old.setting == new.setting and not is_restaged:
+    cuts_on_load = own.loading == CHECKPOINT2 or own.config.switch(keys.RESHARDS_ON_LOAD)
+    old = written_degrees(own, new, own.counts.layers)
+    if cuts_on_load and old.mp == new.mp:  # A loader moves no fused rows, but only mp moves them.
         return None
+    is_as_written = old.setting == new.setting and old.is_staged_like(new)
     strategy = own.config.get(_STRATEGY) or None
     reading = Reading(strategy=strategy, optimizer=False, accept=choices.accept)
     history = History(weights, reading)
-    save = history.chosen()
-    if cuts_on_load and not save.form.is_sharded:
-        return None
-    source = history.open(save)
-    # Rank folders that a job loads without resharding them are cut for its own degrees.
-    viewed = as_saved(source, reading, own if save.form.is_sharded and not cuts_on_load else None)
-    writing = Writing(to=job, devices=request.devices, force=True)
-    return Takeover.of(save, source, viewed, reading, writing)
+    try:
+        save = history.chosen()
+        if not save.form.is_sharded and (cuts_on_load or is_as_written):
+            return None
+        source = history.open(save)
+        viewed = as_saved(source, reading, as_it_saved(own, source))
+        writing = Writing(to=job, devices=request.devices, force=True)
+        takeover = Takeover.of(save, source, viewed, reading, writing)
+    except StratckptError:
+        if is_as_written:  # Nothing is known against the job as its author wrote it.
+            return None
+        raise
+    is_cut_alike = has_layouts_of(source, takeover.prepared.assignment.strategy)
+    return None if is_as_written and is_cut_alike else takeover

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 
-from stratckpt.checkpoint.counters import BATCH_SIZE, whole_number
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
 from stratckpt.errors import StratckptError
@@ -12,15 +10,13 @@ from stratckpt.forms.history import History
 from stratckpt.forms.own_job import own_job
 from stratckpt.forms.places import Save
 from stratckpt.jobs import keys
-from stratckpt.jobs.adapting import adapt
 from stratckpt.jobs.job import Job, read_job
 from stratckpt.launching.described import Described
 from stratckpt.launching.skipping import cleared_keys, samples_to_skip
 from stratckpt.launching.target import Writing
 from stratckpt.options import Reading
-from stratckpt.origin.evidence import evidence_of
 from stratckpt.workflows.resume.choices import Choices, is_same, skipped
-from stratckpt.workflows.resume.fitting import fitted
+from stratckpt.workflows.resume.fitting import as_it_saved, fitted
 from stratckpt.workflows.resume.folder import LaunchFolder
 from stratckpt.workflows.resume.request import Request
 from stratckpt.workflows.resume.starting import Start, Takeover
@@ -105,15 +101,4 @@ def _saved_job(save: Save, source: Checkpoint, request: Request) -> Job | None:
         return Job.read(path)
     if given := read_job(request.reading.config):
         return given
-    job, outline = Job.read(path) if path else request.job, Outline.of(source)
-    with suppress(StratckptError):
-        evidence_of(outline, job)
-        return job
-    # It was launched by hand, and the file has been given other degrees since.
-    shown = evidence_of(outline)
-    if shown.parallelism.trainer != job.trainer:
-        return None
-    degrees = shown.parallelism
-    if shown.shown_cp > 1:
-        degrees = replace(degrees, dp=degrees.dp // shown.shown_cp, cp=shown.shown_cp)
-    return job if shown.rivals else adapt(job, degrees, batch=whole_number(source, BATCH_SIZE)).job
+    return as_it_saved(Job.read(path) if path else request.job, source)

@@ -11,6 +11,7 @@ from stratckpt.errors import StratckptError
 from stratckpt.forms.history import History
 from stratckpt.forms.launches import launch_folders, read_launch
 from stratckpt.forms.places import PLACE_MARK
+from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.jobs import keys
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.loading import is_saver
@@ -97,19 +98,20 @@ class Request:
         places = [
             *self.sources,
             *more,
-            *self._own_folders(),
+            *self.own_folders,
             *map(locate, filter(None, [borrowed])),
         ]
         return History(self.root, replace(self.reading, step=None), places)
 
-    def _own_folders(self) -> list[Location]:
+    @property
+    def own_folders(self) -> list[Location]:
         """Where the job saves if it is launched by hand, if that is not the usual place."""
         config = self.job.config
         callbacks = config.get(keys.CALLBACKS)
         savers = filter(is_saver, callbacks if isinstance(callbacks, list) else ())
         names = [config.get(SAVE_PATH), *(saver.get("directory") for saver in savers)]
-        folders = [folder_named(name) for name in names if name and isinstance(name, str)]
-        return [folder for folder in folders if folder.resolve() != self.root / "checkpoint"]
+        folders = [folder_named(name).resolve() for name in names if name and isinstance(name, str)]
+        return [folder for folder in folders if folder != self.root / WEIGHTS_FOLDER]
 
 
 def folder_named(name: str) -> Location:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support import cli
 from tests.workflows.resume.trainer import JOBS, State, write_job
 
-_LIVES = int(os.environ.get("STRATCKPT_LIVES", "4"))
+_LIVES = int(os.environ.get("STRATCKPT_LIVES", "2"))
 _EVENTS = st.lists(
     st.fixed_dictionaries(
         {

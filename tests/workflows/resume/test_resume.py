@@ -307,6 +307,13 @@ def test_pretrained_weights_are_cut_for_the_first_launch(kind, restart):
     assert launch.train(2) == restart(2).state
 
 
+def test_pretrained_weights_of_other_degrees_are_cut_for_the_jobs_own(trained, restart):
+    OUTPUT.rename("old")
+    degrees = {"data_parallel": 4}
+    write_job("ranks", load_checkpoint="old/launch_0001/checkpoint", parallel_config=degrees)
+    assert restart(4).state == State(value=trained[1].value)
+
+
 def test_missing_pretrained_weights_are_refused():
     write_job("pynative", checkpoint={"save_path": "output", "load_path": "absent"})
     fails(*LINE, 4, saying="to start from")
