@@ -9,7 +9,7 @@ from stratckpt.errors import warn
 from stratckpt.jobs import keys, loading
 from stratckpt.jobs.adapting import adapt, stated_batch_size
 from stratckpt.jobs.constraints import Counts
-from stratckpt.jobs.degrees import cuts_nothing, degree_settings, needed_keys
+from stratckpt.jobs.degrees import cuts_nothing, degree_settings, is_parallel, needed_keys
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.learning_rate import schedule_keys, schedule_sections
 from stratckpt.jobs.loading import Loading
@@ -98,13 +98,21 @@ class LaunchSettings:
         return {f"{section}.{name}": value for name, value in self.model_keys.items()}
 
     def _as_launched(self, template: Job) -> Job:
-        """The job with the degrees that a launcher gives it, where its own have no effect."""
-        config, degrees = template.config, self.old if self.is_saved_job else self.new
-        is_off = config.get(keys.USE_PARALLEL) is False
-        if template.trainer != "graph" or not (is_off or cuts_nothing(config)):
+        """The job with the values that were in effect, where the trainer passes over its own.
+
+        A launcher gives the degrees of a job that has them off. Only a parallel job accumulates.
+        """
+        if template.trainer != "graph":
             return template
-        switch = {keys.USE_PARALLEL: True} if degrees.devices > 1 else {}
-        return template.with_keys(needed_keys(config, degree_settings(degrees)) | switch)
+        config, changes = template.config, {}
+        degrees = self.old if self.is_saved_job else self.new
+        if config.get(keys.USE_PARALLEL) is False or cuts_nothing(config):
+            changes = needed_keys(config, degree_settings(degrees))
+            changes |= {keys.USE_PARALLEL: True} if degrees.devices > 1 else {}
+        job = template.with_keys(changes)
+        if is_parallel(job.config, job.stated):
+            return job
+        return job.with_keys(needed_keys(config, [(keys.ACCUMULATION, 1, True)]))
 
     def _path_keys(self, template: Job) -> keys.Keys:
         found = absolute_path_keys(template.config)

@@ -137,6 +137,7 @@ CASES = [
     Case("JOB028", MOE, f"{MODEL}.seq_length", 33, 34),
     Case("JOB019", DENSE, SIZE, 16, 3),
     Case("JOB023", CONTEXT, f"{DEGREES}.ulysses_degree_in_cp", 4, 2),
+    Case("JOB023", CONTEXT, f"{MODEL}.use_flash_attention", None, True),
     Case("JOB030", DENSE, "context.max_device_memory", "0.001GB", "1GB"),
 ]
 
@@ -180,6 +181,7 @@ def test_a_job_of_which_nothing_can_be_checked_fails_unless_it_is_a_template(
 )
 def test_legacy_jobs_are_not_held_to_mcores_rules(changes, tmp_path):
     model = {"type": "DeepseekV3Config", "num_layers": 4, "num_heads": 4, "mtp_depth": 1}
+    model["use_flash_attention"] = True
     legacy = {"use_legacy": True, MODEL: model, "moe_config.expert_num": 16}
     said = cli("validate", varied(DENSE, tmp_path / "job.yaml", legacy | changes)).said
     assert set(re.findall(r"JOB\d+", said)) <= {"JOB012", "JOB013"}

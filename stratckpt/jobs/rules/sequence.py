@@ -52,13 +52,24 @@ def unfit_for_context_parallelism(launch: Launch) -> Iterator[Unmet]:
             message = f"expected one of {', '.join(methods)}"
             yield Unmet(key, message, is_fatal=launch.is_current)
         return
-    if cp > 1 and launch.option("use_flash_attention") is False:
-        yield Unmet(launch.model_key("use_flash_attention"), f"cp {cp} needs it to be True")
+    if cp > 1:
+        yield from _flash_attention(launch)
     if launch.is_graph:
         yield from _graph_method(launch, method)
     elif cp > 1:
         yield from _pynative_method(launch, method)
         yield from _pynative_mask(launch)
+
+
+def _flash_attention(launch: Launch) -> Iterator[Unmet]:
+    """The graph trainer looks for it in the YAML itself, even where it is the model's default."""
+    key, stated = launch.model_key("use_flash_attention"), launch.option("use_flash_attention")
+    is_on = launch.is_current if stated is None else stated
+    if not is_on or (launch.is_graph and not launch.config.get(key)):
+        message = f"cp {launch.degrees.cp} needs it to be stated as True"
+        # Other legacy networks, on earlier releases, have defaults of their own.
+        is_fatal = launch.is_current or launch.model is not None or stated is not None
+        yield Unmet(key, message, "", {key: True} if is_on else {}, is_fatal)
 
 
 def _graph_method(launch: Launch, method: str) -> Iterator[Unmet]:
