@@ -198,10 +198,11 @@ def test_a_size_that_is_an_alias_of_a_degree_stays(tmp_path):
     assert_launchable(out)
 
 
-def test_a_converted_output_says_that_its_job_is_outdated(tmp_path):
+def test_a_converted_output_has_a_job_that_loads_it(tmp_path):
     cli("reshard", RUN, "--config", JOB, "--as", "ckpt", "--dp", 1, "--ep", 4, "-o", tmp_path / "a")
-    said = cli("convert", tmp_path / "a", "--as", "safetensors", "-o", tmp_path / "b").said
-    assert "job.yaml is copied as it is" in said
+    cli("convert", tmp_path / "a", "--as", "safetensors", "-o", tmp_path / "b")
+    loading = written(tmp_path / "b", "load_checkpoint", "load_ckpt_format")
+    assert loading == [f"{tmp_path}/b/checkpoint", "safetensors"]
 
 
 def test_a_cast_that_the_job_does_not_expect_is_said():

@@ -154,7 +154,7 @@ def test_a_rule_and_its_near_miss(case, tmp_path):
 
 
 def test_a_config_that_mindformers_misreads_needs_a_key(tmp_path):
-    config = {"model_type": "qwen3_moe", "num_local_experts": 8}
+    config = {"model_type": "qwen3_moe", "num_local_experts": 8, "routed_scaling_factor": 1.0}
     (tmp_path / "config.json").write_text(json.dumps(config))
     changes = {"pretrained_model_dir": str(tmp_path), MODEL: {}}
     said = cli("validate", varied(MOE, tmp_path / "job.yaml", changes), code=1).said

@@ -82,6 +82,4 @@ def misread_config(launch: Launch) -> Iterator[Unmet]:
         for name, value in launch.model.repairs.items():
             if launch.option(name) != value:
                 key = launch.model_key(name)
-                yield Unmet(
-                    key, "MindFormers misreads config.json without it", changes={key: value}
-                )
+                yield Unmet(key, "MindFormers needs it beside config.json", changes={key: value})
