@@ -12,9 +12,9 @@ from stratckpt.jobs.job import Job
 from stratckpt.jobs.learning_rate import schedule_keys
 from stratckpt.jobs.loading import OLD_LOAD_PATH
 from stratckpt.jobs.parallelism import Parallelism
-from stratckpt.jobs.translation import translated
 from stratckpt.launching.batching import BatchChoice
 from stratckpt.launching.choosing import choose
+from stratckpt.launching.switching import switched
 from stratckpt.models import Trainer
 from stratckpt.models.huggingface import CONFIG
 from stratckpt.options import Degrees
@@ -54,9 +54,9 @@ def rewrite_job(job: Job, output: Location, change: Change, *, force: bool) -> W
         raise StratckptError("this job does not train, so it has other layouts", where=job.path)
     devices = _own_devices(job, change)
     old = job.with_layers(job.degrees(devices), job.counts.layers)
-    moved = translated(
-        job, change.trainer or job.trainer, devices=devices, accepted=change.accepted
-    )
+    is_plain = change.degrees == Degrees() and not change.devices
+    trainer = change.trainer or job.trainer
+    moved = switched(job, trainer, devices, change.accepted, may_choose=is_plain)
     is_dp_open = _leaves_dp_open(job, change)
     new = _degrees(moved, old, change, is_dp_open=is_dp_open)
     batch = BatchChoice(new, None, None, change.new_batch, change.accepted)
@@ -93,7 +93,7 @@ def _degrees(job: Job, old: Parallelism, change: Change, *, is_dp_open: bool) ->
     if change.devices and change.degrees == Degrees():
         return choose(change.devices, job, batch=change.new_batch, accepted=change.accepted)
     layers = job.counts.layers
-    own = job.with_layers(replace(job.stated, dp=old.dp), layers)
+    own = job.with_layers(job.degrees(old.devices), layers)
     new = requested(Evidence(own, job.model, job), change.degrees, layers or 0, change.devices)
     if is_dp_open:  # It is checked on the fewest devices that its degrees allow.
         sharing = lcm(new.dense_shards or 1, new.opt_shard if isinstance(new.opt_shard, int) else 1)

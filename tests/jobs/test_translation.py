@@ -187,6 +187,7 @@ def test_to_graph_and_back():
     assert "TopkBiasBalanceCallback" in [callback["type"] for callback in graph["callbacks"]]
 
     before, after = parsed(varied_text("pynative8", changes)), other(QWEN, graph)
+    before["model"]["params_dtype"] = "float32"  # The masters have become the weights.
     for section in ("checkpoint", "training", "lr_scheduler", "parallelism", "model"):
         assert before[section].items() <= after[section].items()
 

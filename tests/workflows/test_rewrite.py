@@ -16,7 +16,7 @@ DP, STEPS = "parallel_config.data_parallel", "runner_config.gradient_accumulatio
         (MOE, "--devices 16", {DP: 4, STEPS: 12}),
         (MOE, "--dp 10 --new-batch 50", {DP: 10, STEPS: 5}),
         (yaml_of(QWEN), "--trainer pynative --pp 1", {"parallelism.tensor_parallel": 2}),
-        (yaml_of(QWEN), "--trainer pynative --devices 8", {"parallelism.pipeline_parallel": 1}),
+        (yaml_of(QWEN), "--trainer pynative", {"parallelism.pipeline_parallel": 1}),
         (yaml_of("pynative8"), "--mp 4", {"parallelism.tensor_parallel": 4}),
         (yaml_of("pynative8"), "--trainer graph --devices 8", {DP: 2}),
         (yaml_of("pynative16"), "--mp 2", {"parallelism.data_parallel_shard": 8}),
@@ -43,7 +43,7 @@ def test_comments_stay(tmp_path):
         (MOE, "", "there is no target"),
         (MOE, "--dp 10", "cannot keep the global batch of 48"),
         (MOE, "--mp 3", "3"),
-        (yaml_of(QWEN), "--trainer pynative", "pipeline_parallel"),
+        (yaml_of(QWEN), "--trainer pynative --pp 2", "pipeline_parallel"),
         (yaml_of("pynative8"), "--trainer graph", "--devices N"),
     ],
 )

@@ -109,6 +109,8 @@ def _parallelism(carrier: Carrier) -> None:
 def _model(carrier: Carrier, model: Model) -> None:
     written = shared.model_keys(carrier, carrier.take_section("model"))
     written["architectures"] = [model.family.architecture]
+    # Pynative keeps a float32 master of each narrower weight. Here the weights are the masters.
+    written["params_dtype"] = "float32"
     carrier.put("calculate_per_token_loss", written.pop("calculate_per_token_loss", None))
     dispatchers = {new: old for old, new in table.DISPATCHERS.items()}
     per_device = carrier.take("parallelism.npu_nums_per_device", 8)
