@@ -115,7 +115,7 @@ def _for_other_trainer(
     accepted: Collection[Risk],
 ) -> tuple[Job, int]:
     """The job under its new degrees and in the other trainer's keys, with its devices."""
-    from stratckpt.jobs.translation import translated  # Its tables are slow to import.
+    from stratckpt.launching.switching import switched  # Its tables are slow to import.
 
     if not (job and writing.trainer) or isinstance(to, Strategy):
         raise StratckptError(
@@ -130,7 +130,8 @@ def _for_other_trainer(
         job, devices = adapt(job, new, batch=batch).require(), new.devices
     elif devices is None:
         devices = job.stated.devices if job.trainer == "graph" else origin.parallelism.devices
-    return translated(job, writing.trainer, devices=devices, accepted=accepted), devices
+    may_choose = to in (None, Degrees())
+    return switched(job, writing.trainer, devices, accepted, may_choose=may_choose), devices
 
 
 def _form(asked: FormName | None, job: Job | None, source: Checkpoint, origin: Origin) -> Form:

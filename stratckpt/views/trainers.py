@@ -107,7 +107,8 @@ def _settle_masters(
     """Only the pynative trainer keeps a float32 master of each 16-bit weight."""
     weights = by_prefix.get("", {})
     if (saved.trainer, wanted.trainer) == ("pynative", "graph") and _MASTER in by_prefix:
-        if dtype != "float32":
+        is_narrow = any(one.dtype != "float32" for one in wanted.require_parameters().values())
+        if is_narrow and dtype != "float32":
             raise StratckptError(
                 f"it has 16-bit weights with float32 masters ({_MASTER}*), and the graph trainer "
                 "keeps only one of the two",

@@ -49,9 +49,13 @@ def test_a_graph_save_takes_the_pynative_names_and_comes_back(whole, tmp_path):
     assert found[f"main_param.{MOE}.experts.weight1"].data == saved[f"{MOE}.experts.weight1"].data
     assert found[f"{MOE}.expert_bias"] == saved[f"{MOE}.router.expert_bias"]
 
-    words = "reshard", there, "--to", yaml_of("graph"), "-o", back
-    fails(*words, saying=["float32 masters", "--dtype float32"])
-    cli(*words, "--dtype", "float32")
+    narrow = varied(
+        "graph", tmp_path / "narrow.yaml", {"model.model_config.params_dtype": "bfloat16"}
+    )
+    fails(
+        "reshard", there, "--to", narrow, "-o", back, saying=["float32 masters", "--dtype float32"]
+    )
+    cli("reshard", there, "--to", yaml_of("graph"), "-o", back)
     returned = whole(back)
     assert {n for n in saved if returned[n] != saved[n]} == {n for n in saved if "expert_load" in n}
 

@@ -46,7 +46,7 @@ def misfits(source: Outline, origin: Origin, job: Job) -> Iterator[Problem]:
         yield from _missing(held, source, origin, model, job)
         yield from _dropped(held, source, origin, model, job)
         yield from _other_computation(source, origin, model, job)
-        yield from _other_row_order(origin.rows, model, job)
+        yield from _other_row_order(source, origin.rows, model, job)
 
 
 def rounded_on_load(source: Outline, origin: Origin, job: Job) -> Iterator[Problem]:
@@ -183,7 +183,7 @@ def _other_keys(origin: Origin, job: Job) -> Iterator[Problem]:
         yield _problem(job, Fault.OTHER_MODEL, message)
 
 
-def _other_row_order(rows: RowOrders, model: Model, job: Job) -> Iterator[Problem]:
+def _other_row_order(source: Outline, rows: RowOrders, model: Model, job: Job) -> Iterator[Problem]:
     """Loaders cut fused weights without moving a row."""
     mp = job.stated.mp
     cuts = {n: (mp if (w := model.weight(n)) and w.mp_dim == 0 else 1,) for n in rows.orders}
@@ -196,7 +196,7 @@ def _other_row_order(rows: RowOrders, model: Model, job: Job) -> Iterator[Proble
             unknown.append(name)
         elif (old.ratio and is_recut) or (new.ratio is not None and not old.agrees_with(new)):
             moving.append(name)
-    if unknown:
+    if unknown and source.checkpoint:  # A strategy alone holds no rows.
         yield rows.doubt(unknown, "the job may read fused rows in another order")
     elif moving:
         message = f"the job orders the rows of {patterns_of(moving)} otherwise"
