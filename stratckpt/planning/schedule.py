@@ -1,7 +1,7 @@
-"""Cutting the work into batches of ranks, and a batch into steps that each fit a buffer."""
+"""Cutting a batch of files into steps that each fit a thread's buffers."""
 
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, filterfalse, groupby, zip_longest
 from math import gcd
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stratckpt.checkpoint.model import Tensor
 from stratckpt.core.box import Box
 from stratckpt.core.layout import Layout
-from stratckpt.planning.plan import Contents, Entry, OutputFile, Task, file_order
+from stratckpt.planning.plan import Contents, Entry, OutputFile, file_order
 from stratckpt.planning.sheets import Sheet, sheets
 from stratckpt.text import spans
 from stratckpt.weights.index import WeightFile
@@ -18,11 +18,6 @@ from stratckpt.weights.index import WeightFile
 Bands = Callable[[Tensor, Box], Iterable[Box]]
 _Holders = Mapping[int, Sequence[int]]
 """For each wanted shard, the numbers of the files that hold it."""
-
-_USUAL_BATCH = 16
-_LEAST_BATCH_BYTES = 256 << 20  # A smaller one would cost more in overhead than it could save.
-_REREADING = 0.01
-"""The share of the source that smaller batches may read again, such as replicated norms."""
 
 
 class Move(NamedTuple):
@@ -38,34 +33,6 @@ class Move(NamedTuple):
 
 Step = Sheet | tuple[Move, ...]
 """What a thread does at a time. The moves of a tuple draw on the same bytes."""
-
-
-def batches(tasks: Sequence[Task], at_least: int, largest: int, *, grow: bool) -> list[list[Task]]:
-    """Ranks that are written together, and so share their reads.
-
-    A smaller batch loses less to an interruption, so it may `grow` only while other batches
-    would read the same bytes, up to `largest` ranks. Ranks with equal files count as one.
-    """
-    by_stage: dict[int, dict[object, list[Task]]] = defaultdict(dict)
-    for task in tasks:
-        equal = tuple(file.identity for file in task.files)
-        by_stage[task.stage].setdefault(equal, []).append(task)
-    share = -(-sum(map(len, by_stage.values())) // at_least)
-    result = []
-    for stage in by_stage.values():
-        groups = list(stage.values())
-        if layout := _widest_shared(groups[0][0]):
-            groups.sort(key=lambda group: layout.shard_of_rank[group[0].files[0].local_rank])
-        limit = min(len(groups), largest)
-        size = min(_USUAL_BATCH, share, limit)
-        while size < min(share, limit) and size * groups[0][0].size < _LEAST_BATCH_BYTES:
-            size = min(2 * size, share, limit)
-        while (
-            grow and size < limit and _rereading([group[0] for group in groups], size) > _REREADING
-        ):
-            size = min(2 * size, limit)
-        result += [list(chain(*groups[at : at + size])) for at in range(0, len(groups), size)]
-    return result
 
 
 class Schedule:
@@ -161,7 +128,7 @@ def _own_moves(
 
 def _shared_moves(entry: Entry, holders: _Holders, bands: Bands) -> Iterator[Move]:
     tensor, layout = entry
-    grid, width = layout.grid(tensor.shape), _side_by_side(entry)
+    grid, width = layout.grid(tensor.shape), side_by_side(entry)
 
     def stream(first: int, last: int) -> Iterator[Move]:
         shards = [(grid.box(shard), holders[shard]) for shard in range(first, last + 1)]
@@ -174,7 +141,7 @@ def _shared_moves(entry: Entry, holders: _Holders, bands: Bands) -> Iterator[Mov
     return filter(None, chain.from_iterable(zip_longest(*streams)))
 
 
-def _side_by_side(entry: Entry) -> int:
+def side_by_side(entry: Entry) -> int:
     """How many adjacent column cuts are read as one: up to where a source shard ends too.
 
     Fewer would read rows twice, and more would copy them once more in memory.
@@ -184,33 +151,3 @@ def _side_by_side(entry: Entry) -> int:
     stored = placements[0].layout.cuts if placements else (1,) * layout.ndim
     columns = list(zip(layout.cuts, stored, strict=True))[1:]
     return next((new // gcd(new, old) for new, old in reversed(columns) if new > 1), 1)
-
-
-def _rereading(tasks: Sequence[Task], size: int) -> float:
-    """The bytes that batches of `size` read again, as a share of those that they read at all."""
-    nbytes: dict[Contents, Counter[tuple[Layout, int]]] = {}
-    readers: dict[object, set[int]] = defaultdict(set)
-    sizes: dict[object, float] = {}
-    for number, task in enumerate(tasks):
-        for kind, (_, contents, rank, _) in enumerate(task.files):
-            if contents not in nbytes:
-                nbytes[contents] = Counter()
-                for entry, count in contents.routes.items():
-                    nbytes[contents][entry.layout, _side_by_side(entry)] += count
-            for (layout, width), count in nbytes[contents].items():
-                rows = kind, layout, width, layout.shard_of_rank[rank] // width
-                readers[rows].add(number // size)
-                sizes[rows] = count * width / layout.shards
-    again = sum(sizes[rows] * (len(found) - 1) for rows, found in readers.items())
-    return again / max(sum(sizes.values()), 1)
-
-
-def _widest_shared(task: Task) -> Layout | None:
-    """The layout whose shard order puts together the ranks that can share the most reading."""
-    shared: Counter[Layout] = Counter()
-    for file in task.files:
-        for (_, layout), nbytes in file.contents.routes.items():
-            sharers = layout.mesh.devices // layout.cuts[0] if layout.ndim else 1
-            if layout.shards > 1 and sharers > 1:
-                shared[layout] += nbytes * (sharers - 1)
-    return max(shared, key=shared.__getitem__, default=None)

@@ -22,8 +22,8 @@ from stratckpt.checkpoint.stored import KeptSamples
 from stratckpt.checkpoint.workers import Workers
 from stratckpt.errors import StratckptError, warn
 from stratckpt.options import Reading
+from stratckpt.planning.batching import batches
 from stratckpt.planning.plan import Plan, Task
-from stratckpt.planning.schedule import batches
 from stratckpt.planning.sourcing import Sourcing
 from stratckpt.progress import Progress
 from stratckpt.risks import Risk
@@ -122,7 +122,9 @@ class _Writer:
             require_space(root, _disk_bytes(tasks, execution), root.store.free_bytes(root.path))
             execution.progress.start("writing", sum(task.size for task in tasks))
             largest = _LARGEST_REMOTE_BATCH if root.store.is_remote else len(tasks)
-            groups = batches(tasks, runner.least_batches, largest, grow=runner.may_grow_batches)
+            groups = batches(
+                tasks, self._sourcing, runner.least_batches, largest, grow=runner.may_grow_batches
+            )
             self._write_batches([self._batch(group, checks) for group in groups], runner, checks)
         return tasks
 
