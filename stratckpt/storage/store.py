@@ -215,7 +215,7 @@ def not_stored(name: object, size: int, found: Status | None) -> StoreError:
     )
 
 
-def changed(name: str) -> ChangedError:
+def changed(name: str) -> StratckptError:
     return ChangedError(
         "the file changed while it was being read",
         where=name,

@@ -113,7 +113,7 @@ class _Cluster:
         self, work: Callable[[Reader, Item], Result | None], items: Sequence[Item]
     ) -> list[Result]:
         results = dict(self._map(partial(_with_reader, work), items)) if items else {}
-        return [results[n] for n in sorted(results) if results[n] is not None]
+        return [result for n in sorted(results) if (result := results[n]) is not None]
 
     def write(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, BatchResult]]:
         for number, result in self._map(_write, batches):
