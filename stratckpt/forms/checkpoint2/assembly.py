@@ -11,12 +11,13 @@ from stratckpt.core.mesh import LayoutError, Mesh
 from stratckpt.core.names import is_accumulator
 from stratckpt.findings import Fault, Problem, ProblemError
 from stratckpt.forms import parts
-from stratckpt.forms.checkpoint2.files import METADATA
+from stratckpt.forms.checkpoint2.files import METADATA, saving_ranks
 from stratckpt.forms.checkpoint2.layouts import Layouts, is_block
 from stratckpt.forms.checkpoint2.metadata import Metadata, Storage
 from stratckpt.storage.documents import file_within
 from stratckpt.storage.listing import existing
 from stratckpt.storage.location import Location
+from stratckpt.strategy.model import Stage
 from stratckpt.weights.files import WeightIndexer
 from stratckpt.weights.index import WeightFile
 
@@ -67,13 +68,20 @@ class Assembly:
         devices = 1 + max((max(one.placement.ranks) for one in self._stored.values()), default=0)
         job = Layouts(layouts, self._tensors)
         self._add_unlisted()
+        strategy = job.strategy(self._metadata.path)
+        savers = max((saving_ranks(file.path) for file in self._rank_of), default=0)
+        if strategy and savers == strategy.devices + strategy.stage_devices:
+            # A last stage that has only a tied head lists nothing, but its ranks count as savers.
+            last = Stage(strategy.stage_count, path=strategy.path)
+            strategy = replace(strategy, stages={**strategy.stages, last.number: last})
+            devices = savers
         return Checkpoint(
             self._folder,
             kind,
             self._rank_of,
             self._tensors,
             devices,
-            job.strategy(self._metadata.path),
+            strategy,
             lost_ranks=self._lost_ranks,
             unseen=unseen,
             row_cuts_are_ambiguous=job.row_cuts_are_ambiguous,

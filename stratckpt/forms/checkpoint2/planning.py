@@ -22,6 +22,7 @@ from stratckpt.forms.checkpoint2.layouts import MODEL_ALIAS, OPTIMIZER_ALIAS
 from stratckpt.forms.form import Request
 from stratckpt.forms.resuming import side_documents
 from stratckpt.forms.saves import WEIGHTS_FOLDER
+from stratckpt.planning.documents import Document
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, contents_for
 from stratckpt.strategy.model import LayoutLookup
 
@@ -64,7 +65,7 @@ class Planner:
         metadata = encode_metadata(
             listed, file_names, deduplicate=self._deduplicate, is_pynative=self._target.names_axes
         )
-        opening = {
+        opening: dict[str, Document] = {
             f"{folder}/{files.METADATA}": metadata,
             f"{folder}/{files.COMMON}": orjson.dumps(common, option=orjson.OPT_INDENT_2),
             **self._side_files(folder),
