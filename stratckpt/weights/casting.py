@@ -12,7 +12,7 @@ from stratckpt.errors import StratckptError
 from stratckpt.weights.dtypes import DType
 from stratckpt.weights.numbers import Array, as_numbers, number_type
 
-CHUNK_ELEMENTS = 1 << 17
+CHUNK_ELEMENTS = 1 << 16
 """As float32, a chunk and its scratch stay in the processor's cache."""
 
 
@@ -34,17 +34,24 @@ class Scratch:
         self._flat = np.empty(0, number)
 
     def shaped(self, shape: Shape) -> Array:
-        if prod(shape) > self._flat.size:
-            self._flat = np.empty(prod(shape), self._flat.dtype)
-        return self._flat[: prod(shape)].reshape(shape)
+        if (size := prod(shape)) >= self._flat.size:
+            self._flat = np.empty(size + 1, self._flat.dtype)  # One more, for `upper_halves`.
+        return self._flat[:size].reshape(shape)
+
+    def upper_halves(self, shape: Shape) -> Array:
+        """32-bit words that begin two bytes into those of `shaped`.
+
+        A bfloat16 is the upper half of a float32, which is the lower half of one of these. So a
+        cast to or from them converts in one pass, where a shift would take another.
+        """
+        return np.ndarray(shape, "<u4", self._flat, offset=2)
 
     def widened(self, bits: Array, dtype: DType) -> Array:
         """A copy of the values of an array of bit patterns, in this scratch's type."""
         values = self.shaped(bits.shape)
-        if dtype.code == "BF16" and values.dtype == np.float32:  # Quicker than ml_dtypes.
-            words = values.view(np.uint32)
-            words[...] = bits
-            words <<= 16
+        if dtype.code == "BF16" and values.itemsize == 4:  # Four times as quick as ml_dtypes.
+            self._flat[0] = 0
+            self.upper_halves(bits.shape)[...] = bits
         else:
             values[...] = as_numbers(bits, dtype)
         return values
@@ -68,7 +75,7 @@ class Rounding:
         with np.errstate(all="ignore"):
             narrow = _to_odd(values) if values.itemsize > 4 > to.size else values
             if is_in_range and to.code == "BF16":
-                out[...] = self._upper_halves(narrow.view(np.uint32))
+                self._to_bfloat16(out, narrow.view(np.uint32))
                 return True
             rounded = out.view(number_type(to))
             rounded[...] = narrow
@@ -80,15 +87,14 @@ class Rounding:
                 )
         return bool(is_in_range)
 
-    def _upper_halves(self, words: Array) -> Array:
-        """bfloat16 is the upper half of a float32. This is twice as quick as ml_dtypes."""
-        halves = self._words.shaped(words.shape)
-        np.right_shift(words, 16, out=halves)
-        halves &= 1
-        halves += 0x7FFF
-        halves += words
-        halves >>= 16
-        return halves
+    def _to_bfloat16(self, out: Array, words: Array) -> None:
+        """For finite values. This is three times as quick as ml_dtypes."""
+        nudged = self._words.shaped(words.shape)
+        np.right_shift(words, 16, out=nudged)
+        nudged &= 1
+        nudged += 0x7FFF
+        nudged += words
+        out[...] = self._words.upper_halves(words.shape)
 
 
 @contextmanager

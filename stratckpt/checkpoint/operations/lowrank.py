@@ -13,7 +13,7 @@ from stratckpt.weights.casting import CHUNK_ELEMENTS, Rounding, Scratch, arithme
 from stratckpt.weights.numbers import Array, as_numbers
 
 _FLOAT64_BITS = 53
-_TILE_ROWS = 256
+_TILE_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class AddProduct(Operation):
         bits = _FLOAT64_BITS - (len(right.bits) - 1).bit_length()
         lefts = as_numbers(left.bits, left.dtype).astype(np.float64) * self.scale
         _fix_point(lefts, 1, bits - bits // 2, left.name)
-        width = CHUNK_ELEMENTS // 2 // max(min(rows, _TILE_ROWS), len(right.bits)) or 1
+        width = CHUNK_ELEMENTS // max(min(rows, _TILE_ROWS), len(right.bits)) or 1
         for first in range(0, columns, width):
             factor = rights.widened(right.bits[:, first : first + width], right.dtype)
             _fix_point(factor, 0, bits // 2, right.name)
@@ -56,7 +56,6 @@ class AddProduct(Operation):
                 if number is not np.float64:
                     update, product = updates.shaped(total.shape), update
                     update[...] = product
-                update += 0.0  # A sum of zeros may have either sign.
                 total += update
                 rounding.into(out.bits[tile], total)
 
@@ -77,7 +76,7 @@ class ScaleRows(Operation):
         narrow, rounding = Scratch(precision_for(out.dtype)), Rounding(out.name, out.dtype)
         wanted = as_numbers(lengths.bits, lengths.dtype).astype(np.float64)
         columns = slice(out.box.start[1], out.box.stop[1])
-        step = max(1, CHUNK_ELEMENTS // 2 // matrix.bits.shape[1])
+        step = max(1, CHUNK_ELEMENTS // matrix.bits.shape[1])
         with arithmetic(out.name):
             for at in range(0, len(wanted), step):
                 rows = values.widened(matrix.bits[at : at + step], matrix.dtype)
