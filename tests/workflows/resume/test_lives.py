@@ -1,12 +1,16 @@
 """Whatever befalls a run, the next launch has the newest sound save's values and position."""
 
 import os
+import shutil
+import signal
+from itertools import count
 from pathlib import Path
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from tests import saboteur
 from tests.support import cli
 from tests.workflows.resume.trainer import JOBS, State, write_job
 
@@ -88,3 +92,18 @@ def test_every_launch_goes_on_from_the_newest_sound_save(kind, events, restart, 
             cli("prune", "output", "--keep-last", event["prune"], "--yes")
             life.pruned()
     assert restart(4).state == life.start({"rollback": None, "skip": None})[1]
+
+
+def test_a_kill_at_any_moment_leaves_the_next_command_its_way(restart, tmp_path):
+    write_job("ranks", output_dir=str(tmp_path / "output"))
+    saved = restart(4).train(2)
+    line = "resume", tmp_path / "job.yaml", "--devices", 2
+    for turn, moment in enumerate(count(1, max(40 // _LIVES, 1))):
+        process = saboteur.start(line, tmp_path / "log", saboteur.kill, moment)
+        if (code := saboteur.exit_code(process)) == 0:
+            break
+        assert code == -signal.SIGKILL
+        assert restart([2, 8, 4][turn % 3]).state == saved
+        for folder in sorted(Path("output").glob("launch_*"))[1:]:
+            shutil.rmtree(folder)
+    assert turn
