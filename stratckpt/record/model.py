@@ -17,7 +17,7 @@ from stratckpt.core.limits import MAX_DOCUMENT_BYTES
 from stratckpt.findings import FormatError
 from stratckpt.record.identity import Identity
 from stratckpt.record.samples import read_sample
-from stratckpt.storage.documents import file_within
+from stratckpt.storage.documents import require_within
 from stratckpt.storage.listing import each, files_in
 from stratckpt.storage.location import Location
 from stratckpt.storage.store import AccessDeniedError, Extent
@@ -85,7 +85,7 @@ class Record:
             "files": {name: sums._asdict() for name, sums in self.files.items()},
             "editable": self.editable,
         }
-        return encode_notes(document, indent=1)
+        return encode_notes(document, indent=1 if self.files else None)  # Indenting is slow.
 
 
 def read_parts(folder: Location) -> dict[Location, Record]:
@@ -141,8 +141,7 @@ def _read_part(path: Location) -> Record:
             where=path,
             hint=f"copy it again; or delete {RECORD_FOLDER} to go on without its checks",
         )
-    for name in (*document["documents"], *document["files"]):
-        file_within(path.parent, name, path)
+    require_within([*document["documents"], *document["files"]], path)
     files = {name: FileSums(**sums) for name, sums in document["files"].items()}
     identity, editable = Identity(**document["identity"]), document.get("editable") or {}
     return Record(identity, document["about"], document["documents"], files, editable)

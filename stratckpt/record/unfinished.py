@@ -12,7 +12,7 @@ from stratckpt.record.model import (
     read_notes,
     read_parts,
 )
-from stratckpt.storage.documents import file_within
+from stratckpt.storage.documents import require_within
 from stratckpt.storage.listing import existing
 from stratckpt.storage.location import Location
 from stratckpt.text import counted, some
@@ -29,8 +29,7 @@ def read_manifest(state: Location) -> list[str]:
     if not conforms(names := read_notes(path), Sequence[str]) and path.exists():
         hint = "write the output again, with --force"
         raise DamagedNotesError("the file is damaged", where=path, hint=hint)
-    for name in names or ():
-        file_within(state, name, path)
+    require_within(names or (), path)
     return list(names or ())
 
 

@@ -3,10 +3,10 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stratckpt.core.limits import MAX_DOCUMENT_BYTES
@@ -42,14 +42,20 @@ def empty_file(path: Location) -> FormatError:
 
 def file_within(folder: Location, name: str, index: Location) -> Location:
     """A file that `index` names. Links are followed: model caches are made of them."""
-    relative = PurePosixPath(name)
-    if relative.is_absolute() or ".." in relative.parts or not relative.parts or "\0" in name:
-        raise FormatError(
-            f"the file name {name!r} points outside the folder",
-            where=index,
-            hint="names in an index are relative to its folder, and stay within it",
-        )
-    return folder / relative
+    require_within([name], index)
+    return folder / name
+
+
+def require_within(names: Iterable[str], index: Location) -> None:
+    """Raise if a file name in `index` leads out of the folder that it is relative to."""
+    for name in names:
+        parts = set(name.split("/"))
+        if name.startswith("/") or ".." in parts or parts <= {"", "."} or "\0" in name:
+            raise FormatError(
+                f"the file name {name!r} points outside the folder",
+                where=index,
+                hint="names in an index are relative to its folder, and stay within it",
+            )
 
 
 def parse_json(data: bytes, where: object) -> Any:

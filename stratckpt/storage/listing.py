@@ -41,6 +41,13 @@ def existing(paths: Iterable[Location]) -> list[Location]:
     return list(compress(paths, each(Location.exists, paths, paths[0]))) if paths else []
 
 
+def existing_in(folder: Location, names: Iterable[str]) -> set[str]:
+    """Those of these relative names that are there. It is quick where the folder is empty."""
+    first_parts = folder.store.entries(folder.path)
+    paths = {folder / name: name for name in names if name.partition("/")[0] in first_parts}
+    return {paths[path] for path in existing(paths)}
+
+
 def statuses(paths: Sequence[Location]) -> list[Status | None]:
     """What one store says of these files now, whatever it has listed or been told before."""
     if not paths:

@@ -20,7 +20,7 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.record.identity import digest
 from stratckpt.record.model import FileSums, Record, encode_notes, read_notes, read_parts
 from stratckpt.record.unfinished import MANIFEST, STATE_FOLDER
-from stratckpt.storage.documents import file_within
+from stratckpt.storage.documents import require_within
 from stratckpt.storage.listing import each, remove_tree
 from stratckpt.storage.location import Location
 from stratckpt.storage.locks import is_lock_file
@@ -68,6 +68,7 @@ class Journal:
         self._work = self.folder / "work"
         self._files = source.all_files
         self._latest_command = 0
+        self._signed: dict[Location, Mapping[int, Receipt]] = {}
 
     def pending(self) -> PendingWrite | None:
         """The write that is under way. None too if its note is damaged."""
@@ -76,8 +77,7 @@ class Journal:
             return None
         if not all(conforms(found[key], kind) for key, kind in kinds.items()):
             return None
-        for name in found["earlier"]:
-            file_within(self.folder, name, self.job_path)
+        require_within(found["earlier"], self.job_path)
         return PendingWrite(**found)
 
     def begin(self, replacing: Replacing, earlier: Collection[str]) -> PendingWrite:
@@ -113,16 +113,21 @@ class Journal:
         if receipts:
             path = self.receipts_folder / f"{self._latest_command + 1}-{min(receipts)}"
             path.write(encode_notes(receipts), sync=False)
+            self._signed[path] = receipts
 
     def receipts(self) -> dict[int, Receipt]:
         """Each rank's latest receipt, unless this machine signed it and the source has changed."""
         names = ((_RECEIPTS_NAME.fullmatch(p.name), p) for p in self.receipts_folder.files())
         files = sorted((int(name[1] or 0), name[2], path) for name, path in names if name)
-        notes = each(lambda file: read_notes(file[2]), files, self.folder)
-        found: dict[int, Receipt] = {}
-        for (command, first, _), noted in zip(files, notes, strict=True):
-            self._latest_command = max(self._latest_command, command)
-            found |= _receipts_in(noted if command else {first: noted})
+        self._latest_command = max([self._latest_command, *(command for command, *_ in files)])
+
+        def read(file: tuple[int, str, Location]) -> Mapping[int, Receipt]:
+            command, first, path = file
+            if path in self._signed:
+                return self._signed[path]
+            return _receipts_in(read_notes(path) if command else {first: read_notes(path)})
+
+        found = {n: r for some in each(read, files, self.folder) for n, r in some.items()}
         unchanged = self.versions, self._versions_in_release_2
         return {n: r for n, r in found.items() if r.view != self.view or r.versions in unchanged}
 

@@ -18,7 +18,7 @@ from stratckpt.record.model import (
 )
 from stratckpt.record.occupants import Occupants
 from stratckpt.record.unfinished import STATE_FOLDER, read_manifest, unwritten_files
-from stratckpt.storage.listing import existing
+from stratckpt.storage.listing import existing_in
 from stratckpt.storage.location import Location
 from stratckpt.text import some
 from stratckpt.writing.documents import holds
@@ -99,8 +99,7 @@ class Occupancy:
         same_save, others = self.occupants()
         names = {*self.plan.weight_names, *self.plan.documents, *listed}
         names.update(() if self._record else same_save)
-        found = set(existing(self.root / name for name in names))
-        leaving = {name for name in names if self.root / name in found}
+        leaving = existing_in(self.root, names)
         unlisted = leaving - listed if self._record else ()
         foreign = {name for name in unlisted if not self._has_document(name)}
         if staying := sorted({*same_save, *others} - leaving | foreign):

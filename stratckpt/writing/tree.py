@@ -19,7 +19,7 @@ from stratckpt.record.model import (
     Record,
     read_parts,
 )
-from stratckpt.storage.listing import each, existing, files_in, statuses
+from stratckpt.storage.listing import each, existing_in, files_in, statuses
 from stratckpt.storage.location import Location
 from stratckpt.storage.store import not_stored
 from stratckpt.weights.files import WeightIndexer
@@ -48,15 +48,14 @@ class Tree:
 
     def is_empty(self) -> bool:
         """Whether none of the plan's files is there."""
-        names = (*self._plan.weight_names, *self._plan.documents)
-        return not existing(self._root / name for name in names)
+        return not existing_in(self._root, [*self._plan.weight_names, *self._plan.documents])
 
     def open(self) -> None:
         """Write what makes a loader fail on a part of the output."""
         if not self.whole_record.exists():  # Version 2 wrote job.yaml first.
             self._remove_files([name for name in self._last if (self._root / name).exists()])
         # MindFormers counts the rank folders, so it would take the first few for a smaller run.
-        for folder in {name.rpartition("/")[0] for name in self._plan.weight_names}:
+        for folder in dict.fromkeys(name.rpartition("/")[0] for name in self._plan.weight_names):
             self._root.store.make_folder(self._root.path / folder)
         self._save(self._plan.opening.keys() - self._last)
         self.sync(self._plan.opening.keys() - self._last)
