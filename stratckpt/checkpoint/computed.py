@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import EllipsisType
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from stratckpt.checkpoint.model import Tensor
@@ -129,5 +130,6 @@ class Computed(Tensor):
                 Operand(one.name, one.dtype, needed, read(one, needed, number))
                 for number, (one, needed) in enumerate(needs)
             ]
-            place = out[(*part.slices_in(box), ...)]
+            index: tuple[slice | EllipsisType, ...] = *part.slices_in(box), ...
+            place = out[index]  # With the ellipsis, even a scalar is a view.
             self.operation.apply(Operand(self.name, self.dtype, part, place), operands)

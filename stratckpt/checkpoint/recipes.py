@@ -7,6 +7,7 @@ properties of a view's piece. Any other operation is spelt by its code and its f
 """
 
 from dataclasses import astuple
+from typing import Any
 
 from stratckpt.checkpoint.computed import Computed
 from stratckpt.checkpoint.model import Tensor
@@ -44,7 +45,7 @@ def _code(tensor: Tensor) -> str | None:
     return tensor.operation.code if isinstance(tensor, Computed) else None
 
 
-def _fields(tensor: Tensor) -> tuple[object, ...]:
+def _fields(tensor: Tensor) -> tuple[Any, ...]:
     assert isinstance(tensor, Computed)
     return astuple(tensor.operation)
 

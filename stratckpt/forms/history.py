@@ -16,7 +16,7 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault, FormatError, Problem, ProblemError, SchemaError
 from stratckpt.forms.checking import inspected, require_usable
-from stratckpt.forms.launches import Launch, SaveId
+from stratckpt.forms.launches import Launch, SaveId, launch_roots
 from stratckpt.forms.lineage import BY_POSITION, Fork, Lineage
 from stratckpt.forms.own_job import own_job
 from stratckpt.forms.places import PLACE_MARK, Place, Save
@@ -49,9 +49,10 @@ class History:
         self._opened: tuple[Save, Checkpoint] | None = None
 
     @classmethod
-    def of(cls, root: Location, reading: Reading, also: Iterable[Location] = ()) -> "History":
+    def of(cls, run: Location, reading: Reading) -> "History":
         """The history of a RUN argument, with any other place that `--step` names."""
         place, mark, _ = str(reading.step).rpartition(PLACE_MARK)
+        root, *also = launch_roots(run) or [run]
         return cls(root, reading, [*also, *([locate(place)] if mark else ())])
 
     # Launches.

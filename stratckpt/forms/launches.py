@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stratckpt.findings import FormatError
+from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.storage.documents import check_schema, not_json, read_document
 from stratckpt.storage.location import Location
 
@@ -85,6 +86,21 @@ def launch_folders(root: Location) -> dict[int, Location]:
     """The launch folders in `root` by number, the first launch first, with or without a record."""
     numbered = ((launch_number(folder), folder) for folder in root.folders())
     return dict(sorted((number, folder) for number, folder in numbered if number is not None))
+
+
+def last_launch(root: Location) -> int:
+    """The number of the last launch in `root` that has a record, or 0."""
+    folders = reversed(launch_folders(root).items())
+    return next((number for number, folder in folders if (folder / RECORD).is_file()), 0)
+
+
+def launch_roots(run: Location) -> list[Location]:
+    """The folders of a run that hold launches, the one with the last launch first.
+
+    A pynative job often saves in `checkpoint`, within the folder that a graph job would name.
+    """
+    last = {root: last_launch(root) for root in (run, run / WEIGHTS_FOLDER) if root.is_dir()}
+    return sorted(filter(last.get, last), key=last.__getitem__, reverse=True)
 
 
 def read_launch(folder: Location) -> Launch | None:

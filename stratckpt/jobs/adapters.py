@@ -29,7 +29,9 @@ def read_lora(config: Config, trainer: Trainer, *, is_legacy: bool) -> Lora | No
     _require_patterns(config, f"{section}.target_modules", [targets])
     if trainer == "pynative":
         pattern = settings.get("exclude_layers")
-        spared = _require_patterns(config, f"{section}.exclude_layers", [pattern] * bool(pattern))
+        spared = _require_patterns(
+            config, f"{section}.exclude_layers", [pattern] if pattern else []
+        )
         dtype = config.get("model.compute_dtype", "bfloat16")
         # Its layers are given int(lora_alpha).
         return Lora(Naming.PYNATIVE, rank, float(int(alpha)), targets, spared, dtype=str(dtype))

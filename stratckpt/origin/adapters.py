@@ -91,7 +91,7 @@ def adapters_of(checkpoint: Checkpoint, job: Job | None) -> Adapters | None:
         (one, checkpoint.tensors[n].shape) for n, one in factors.items() if n in checkpoint.tensors
     )
     rank = next((one.rank_in(shape) for one, shape in shapes if len(shape) > 1), None)
-    naming, settings = next(iter(factors.values())).naming, job and job.lora
+    naming, settings = next(iter(factors.values())).naming, job.lora if job else None
     alphas = [Alpha(settings.alpha, str(job.path))] if job and settings and settings.alpha else []
     manifest = next((path for path in checkpoint.side_files if path.name == MANIFEST), None)
     if manifest:  # The pynative trainer gives its layers int(lora_alpha).

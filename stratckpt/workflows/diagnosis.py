@@ -41,7 +41,7 @@ class _Figures(NamedTuple):
 def diagnose(
     path: Location, glob: str | None, reading: Reading, workers: Workers, progress: Progress
 ) -> Diagnosis:
-    history = History(path, replace(reading, step=None))
+    history = History.of(path, replace(reading, step=None))
     steps: list[MeasuredStep] = []
     read: list[_Figures] = []
     owners: dict[str, str] = {}

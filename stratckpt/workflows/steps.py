@@ -38,7 +38,7 @@ class _State(NamedTuple):
 
 def list_saves(path: Location, reading: Reading) -> list[SavedStep]:
     """Every save of a run, the latest first. A damaged one is listed, and does not raise."""
-    history = History(path, replace(reading, step=None))
+    history = History.of(path, replace(reading, step=None))
     return [row for _, row in rows_of(history)]
 
 

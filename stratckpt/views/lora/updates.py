@@ -71,8 +71,8 @@ class Updates:
     @property
     def shapes(self) -> dict[str, Shape]:
         """Of the tensors that it changes."""
-        changes = *self.originals.items(), *self.replaced.items(), *self.added.items()
-        return {name: change.shape for name, change in changes}
+        changes: dict[str, Tensor | Update] = {**self.originals, **self.replaced, **self.added}
+        return {name: change.shape for name, change in changes.items()}
 
     def changes_one_of(self, *names: str) -> bool:
         return any(name in self.added or name in self.replaced for name in names)

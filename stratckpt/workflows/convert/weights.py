@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from stratckpt.checkpoint.model import Checkpoint
+from stratckpt.checkpoint.model import NOTES_KEY, Checkpoint
 from stratckpt.core.layout import Layout
 from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import WrongKindError
@@ -17,7 +17,7 @@ from stratckpt.options import JOB_FILE, Reading
 from stratckpt.planning.documents import Document, Streamed
 from stratckpt.planning.plan import Contents, Entry, OutputFile, Plan, Task, note_strings
 from stratckpt.record.model import RECORD_FOLDER
-from stratckpt.record.provenance import NOTES_KEY, with_record
+from stratckpt.record.provenance import with_record
 from stratckpt.results.written import Written
 from stratckpt.storage.listing import files_under
 from stratckpt.storage.location import Location, locate

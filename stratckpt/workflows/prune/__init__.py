@@ -6,7 +6,7 @@ from dataclasses import replace
 from stratckpt.errors import StratckptError
 from stratckpt.forms.checkpoint2.files import iteration_number
 from stratckpt.forms.history import History
-from stratckpt.forms.launches import LOCK, RECORD, launch_folders, launch_number
+from stratckpt.forms.launches import LOCK, last_launch, launch_number, launch_roots
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.options import Reading
 from stratckpt.progress import Progress
@@ -25,10 +25,11 @@ def prune(
 ) -> Pruned:
     path.status()
     _require_whole_run(path)
+    root = (launch_roots(path) or [path])[0]
     # A `resume` that ran meanwhile could load a save that is about to go.
-    with exclusive(path / LOCK) if yes and path.is_dir() else nullcontext():
+    with exclusive(root / LOCK) if yes and path.is_dir() else nullcontext():
         path.store.refresh()
-        history = History(path, replace(reading, step=None))
+        history = History(root, replace(reading, step=None))
         verdicts = [one for one in judge(history, policy, progress) if one.save.stored.files()]
         rows = tuple(each(_row, verdicts, path))
         if yes:
@@ -45,9 +46,11 @@ def _row(verdict: Verdict) -> PrunedSave:
 def _require_whole_run(path: Location) -> None:
     """Refuse a part of a folder of launches, since a later launch may load from it."""
     inner = path.resolve()
+    if last_launch(inner):
+        return
     for outer in inner.parents[:3]:
         is_part = inner.name == WEIGHTS_FOLDER or launch_number(inner) or iteration_number(inner)
-        if is_part and any((x / RECORD).is_file() for x in launch_folders(outer).values()):
+        if is_part and last_launch(outer):
             raise StratckptError(
                 "this is only a part of a run, and another of its launches may load from it",
                 where=path,

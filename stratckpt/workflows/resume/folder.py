@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 
 from stratckpt.errors import StratckptError
-from stratckpt.forms.launches import RECORD, START, Launch, launch_folder, launch_folders
+from stratckpt.forms.launches import (
+    RECORD,
+    START,
+    Launch,
+    last_launch,
+    launch_folder,
+    launch_folders,
+)
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.jobs import keys
 from stratckpt.jobs.job import Job
@@ -23,13 +30,7 @@ class LaunchFolder:
 
         It may hold what a killed command had written.
         """
-        recorded = [
-            number
-            for place in (request.root, *request.sources)
-            for number, folder in launch_folders(place).items()
-            if (folder / RECORD).is_file()
-        ]
-        number = max(recorded, default=0) + 1
+        number = max(map(last_launch, (request.root, *request.sources, *request.neighbours))) + 1
         for later, folder in launch_folders(request.root).items():
             if later >= number and cls(folder).has_saved:
                 raise StratckptError(

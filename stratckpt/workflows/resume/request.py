@@ -9,7 +9,7 @@ from functools import cached_property
 from stratckpt.core.limits import MAX_DEVICES
 from stratckpt.errors import StratckptError
 from stratckpt.forms.history import History
-from stratckpt.forms.launches import launch_folders, read_launch
+from stratckpt.forms.launches import launch_folders, launch_roots, read_launch
 from stratckpt.forms.places import PLACE_MARK
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.jobs import keys
@@ -98,10 +98,17 @@ class Request:
         places = [
             *self.sources,
             *more,
+            *self.neighbours,
             *self.own_folders,
             *map(locate, filter(None, [borrowed])),
         ]
         return History(self.root, replace(self.reading, step=None), places)
+
+    @property
+    def neighbours(self) -> list[Location]:
+        """Where the run's launches lay while it had the other trainer, if that is not the root."""
+        run = self.root.parent if self.root.name == WEIGHTS_FOLDER else self.root
+        return [root for root in launch_roots(run) if root != self.root]
 
     @property
     def own_folders(self) -> list[Location]:

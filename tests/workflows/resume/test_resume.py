@@ -247,6 +247,27 @@ def test_it_follows_the_job_to_the_other_trainer(trained, restart):
     assert restart(2).state == saved
 
 
+def test_launches_in_the_checkpoint_folder_are_the_runs(trained, restart):
+    cli("reshard", "job.yaml", "--trainer", "pynative", "-o", "new.yaml")
+    job = read_yaml("new.yaml")
+    job["checkpoint"]["save_path"] = "output/checkpoint"
+    Path("job.yaml").write_text(yaml.safe_dump(job))
+    launch = restart(4)
+    assert launch.state == trained[1] and "output/checkpoint/launch_0002" in launch.path
+    launch.train(1)
+    saved = launch.train(1)
+    [taken] = [
+        row
+        for row in cli("show", OUTPUT, "--steps", "--format", "json").json["steps"]
+        if row["taken"]
+    ]
+    assert taken["global_step"] == saved.step
+    cli("prune", OUTPUT, "--keep-last", 1, "--yes")
+    assert len(list(OUTPUT.glob("checkpoint/launch_*/checkpoint/iteration_*"))) == 1
+    write_job("ranks")
+    assert restart(2).state == saved
+
+
 def test_another_place_is_searched_and_not_forgotten(trained, restart):
     OUTPUT.rename("mirror")
     fails(*LINE, 4, "--from", "miror", saying="--from names no such folder")
