@@ -141,9 +141,9 @@ def _fitting(viewed: Viewed, target: Target, reading: Reading, writing: Writing)
     """Refuse a job that would not take up the tensors. The saved job may be left out instead."""
     outline, origin = Outline.of(viewed.checkpoint), viewed.origin
     for problem in incomplete_state(viewed.checkpoint, origin):
-        if target.job or origin.resumes or origin.position.step is not None:
+        if target.job or origin.resumes:
             raise problem.error()
-        warn(f"{problem.file}: {problem.message}")  # It counts no steps, so none are lost.
+        warn(f"{problem.file}: {problem.message}")  # The copy is no worse than its source.
     if not target.job:
         return target
     job = viewed.keyed(target.job)
