@@ -64,7 +64,7 @@ def concerning(path: object) -> Iterator[None]:
 
 @contextmanager
 def on_command_line() -> Iterator[None]:
-    """Within this, messages keep their flags."""
+    """A context in which messages name flags, and not Python keywords."""
     global _is_on_command_line
     before, _is_on_command_line = _is_on_command_line, True
     try:

@@ -196,7 +196,7 @@ class Layout:
         return layout if layout.places_like(self) else self
 
     def squeezed(self) -> "Layout":
-        """Without mesh axes of size 1, as MindSpore saves a layout."""
+        """This layout without mesh axes of size 1, as MindSpore saves it."""
         kept = [axis for axis in self.mesh.axes if self.mesh.size(axis) > 1]
         renumbered = {axis: number for number, axis in enumerate(reversed(kept))}
         return replace(

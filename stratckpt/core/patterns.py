@@ -46,7 +46,7 @@ def _by_place(names: Iterable[str]) -> dict[_Place, set[str]]:
 
 
 def _starred(texts: set[str], others: set[str]) -> set[str]:
-    """With `prefix.*` for the shortest prefixes that none of `others` has."""
+    """Fold `texts` into `prefix.*`, with the shortest prefixes that none of `others` has."""
     spoiled = {prefix for other in others for prefix in _prefixes(other)}
     groups: dict[str, list[str]] = defaultdict(list)
     for text in texts:

@@ -46,7 +46,7 @@ class Region:
         return cls(box.start, box.shape)
 
     def part_in(self, box: Box) -> Box | None:
-        """Those of its elements that lie in a box of the tensor, in its own coordinates."""
+        """The region's elements that lie in a box of the tensor, in the region's coordinates."""
         start, stop = (
             tuple(
                 min(self._count_below(dim, max(index - self.start[dim], 0)), self.shape[dim])

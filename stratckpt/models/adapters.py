@@ -46,7 +46,7 @@ class Factor(NamedTuple):
 
     @classmethod
     def named(cls, name: str) -> "Factor | None":
-        """None for a tensor that is no part of an adapter."""
+        """The factor that a tensor's name spells. None if the tensor is no part of an adapter."""
         if "lora_" not in name:
             return None
         for naming in Naming:
@@ -71,7 +71,7 @@ class Factor(NamedTuple):
         return shape[-1 if (self.side == "a") == (len(shape) == 3) else -2]
 
     def role(self, base: Weight) -> Weight:
-        """Where mp cuts the weight's rows it cuts B's, and where it cuts columns, A's."""
+        """This factor's role. Where mp cuts `base`'s rows it cuts B's, and where columns, A's."""
         return _factor_role(base, self.side, self.naming)
 
 
@@ -143,7 +143,10 @@ class Lora:
 
 @lru_cache(maxsize=1024)
 def _role_in_job(weight: Weight, is_cut: bool, is_frozen: bool) -> Weight:
-    """The graph trainer replaces an unsplit layer that it adapts with one whose rows are cut."""
+    """A weight's role in a LoRA job.
+
+    The graph trainer replaces an unsplit layer that it adapts with one whose rows are cut.
+    """
     return replace(weight, mp_dim=_cut(weight) if is_cut else weight.mp_dim, is_frozen=is_frozen)
 
 

@@ -32,7 +32,7 @@ def differences(job: Model, trained: Model) -> list[Difference]:
 
 
 def keys_to_import(job: Model, model: Model) -> dict[str, Any]:
-    """The keys that `job` lacks in order to be the `model` of a config.json. None overrules it.
+    """The keys that `job` lacks to be the `model` of a config.json. No stated key is overruled.
 
     If the job's pretrained_model_dir is not here, they are all the keys that it might give.
     """

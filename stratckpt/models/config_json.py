@@ -21,7 +21,7 @@ _MTP_LAYERS = "num_nextn_predict_layers"
 
 @dataclass(frozen=True)
 class Description:
-    """A config.json for a job's model, and what it takes besides to be true of it."""
+    """A config.json for a job's model, with the factors and remarks that must go with it."""
 
     config: dict[str, Any]
     factors: dict[str, float]
@@ -176,7 +176,7 @@ def _unstated_sizes(model: Model) -> Iterator[str]:
 
 
 def _in_spelling_of(base: Keys, before: Keys, after: Keys) -> dict[str, Any]:
-    """`after`, a change of `before`, which is `base` in the release's keys."""
+    """`after`, spelt as `base` is. It is a change of `before`: `base` in the release's keys."""
     changes = {key: value for key, value in after.items() if before.get(key, ...) != value}
     if before.keys() <= after.keys() and changes.keys() <= {"vocab_size", _TIED, _MTP_LAYERS}:
         return {**base, **changes}
@@ -187,7 +187,7 @@ def _in_spelling_of(base: Keys, before: Keys, after: Keys) -> dict[str, Any]:
 
 
 def _token_ids(model: Model) -> dict[str, Any]:
-    """Those that name a token. A job may give -1 or None for one that it does not have."""
+    """The special token IDs that are in the vocabulary. A job may give -1 or None for no token."""
 
     def are_tokens(value: object) -> bool:
         ids = value if isinstance(value, list) else [value]

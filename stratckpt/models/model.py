@@ -112,7 +112,7 @@ class Model:
         return replace(self, given={**self.given, **self.family.job.usual(keys)})
 
     def completed_by(self, other: "Model | None") -> "Model":
-        """With `other`'s sizes and forward pass, wherever its own are unknown."""
+        """This model, with `other`'s sizes and forward pass wherever its own are unknown."""
         if other is None or other.family.layer_prefix != self.family.layer_prefix:
             return self
         rows = {row.key for row in self.family.forward}
@@ -178,7 +178,10 @@ class Model:
         return self._size("experts") if self.family.moe else None
 
     def holds(self, conditions: str | None) -> bool:
-        """Whether all the options of a `Weight.when` are as it says. None never holds."""
+        """Whether the model's options meet `conditions`, spelt as in `Weight.when`.
+
+        False for None.
+        """
         return conditions is not None and all(
             self._is_on(word.lstrip("!")) != word.startswith("!") for word in conditions.split()
         )
@@ -213,7 +216,10 @@ class Model:
         return self._parameters
 
     def require_same_heads(self, other: "Model", ours: str, theirs: str) -> None:
-        """Other head counts can give equal shapes, with q, k and v in other rows."""
+        """Raise if the head counts differ.
+
+        Shapes may still be equal, with q, k and v in other rows.
+        """
         a, b = (model.given.get("num_attention_heads") for model in (self, other))
         if a and b and a != b:
             raise StratckptError(
@@ -325,7 +331,7 @@ class Model:
 
 
 def options_shown(present: Iterable[Weight]) -> dict[str, bool]:
-    """What the presence of some weights proves: the conditions that all of a name's share."""
+    """The options that these weights prove: the conditions that all weights of a name share."""
     by_name: dict[str, set[str]] = {}
     for weight in present:
         words = set(weight.when.split())

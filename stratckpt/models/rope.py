@@ -16,7 +16,7 @@ ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 @dataclass(frozen=True)
 class Scaling(Setting):
-    """config.json's side of the row. Each network reads a job's keys in its own way."""
+    """The row for rope scaling, as config.json has it. Each network reads a job's keys itself."""
 
     key: str = SCALING
     hub_key: str = field(default=SCALING, kw_only=True)
@@ -57,7 +57,7 @@ class Scaling(Setting):
         return number_of(stated, "attention_factor", ratio if one and every else magnitude(factor))
 
     def yarn_keys(self, wanted: Forward) -> Keys:
-        """What the family's config.json has in `rope_scaling` besides."""
+        """The further YaRN keys that the family's config.json has in `rope_scaling`."""
         return {}
 
 
@@ -95,7 +95,7 @@ def llama3(keys: Keys) -> dict[str, Any]:
 
 
 def parameters(scaling: Keys) -> dict[str, Any]:
-    """Those of a row's value that MindFormers spells as config.json does."""
+    """The parameters in a row's value that MindFormers spells as config.json does."""
     others = ("rope_type", "attention_factor", "angle_factor", "truncate")
     return {key: value for key, value in scaling.items() if key not in others}
 

@@ -12,7 +12,9 @@ WORLD_GROUP = "nccl_world_group"
 
 @dataclass(frozen=True, slots=True)
 class Cluster:
-    """Meshes span one pipeline stage, but groups list the ranks of the whole job.
+    """A job's devices, as one rank sees them.
+
+    Meshes span one pipeline stage, but groups list the ranks of the whole job.
 
     >>> Cluster(devices=8, rank=5, stages=2).group(Mesh((2, 2)), [1])
     (5, 7)

@@ -31,7 +31,10 @@ _REGISTERED: dict[str, type["OperatorFamily"]] = {}
 
 @cache
 def families() -> Mapping[str, type["OperatorFamily"]]:
-    """By operator name. Their modules load on the first call, which many commands never make."""
+    """The operator families, by operator name.
+
+    Their modules load on the first call, which many commands never make.
+    """
     package = import_module("stratckpt.operators.families")
     for module in iter_modules(package.__path__):
         import_module(f"{package.__name__}.{module.name}")

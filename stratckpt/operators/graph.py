@@ -100,7 +100,7 @@ class GraphBuilder:
         return self.add("Split", [value], [piece] * count, name, axis=0, output_num=count)
 
     def concat(self, values: Sequence[Value], dim: int, name: str | None = None) -> Node:
-        """A tuple among `values` stands for all its tensors."""
+        """Append a Concat. A tuple among `values` stands for all its tensors."""
         shapes = [shape for value in values for shape in value.shapes]
         joined = resized(shapes[0], dim, sum(shape[dim] for shape in shapes))
         return self.add("Concat", values, [joined], name, axis=dim)

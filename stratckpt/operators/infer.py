@@ -102,7 +102,10 @@ def _check_cuts(strategy: OperatorCuts, cluster_devices: int | None = None) -> N
 def _possibilities(
     op: str, strategy: OperatorCuts, devices: int
 ) -> tuple[tuple[Layout, ...], ...] | Refused:
-    """Returns a refusal rather than raising it, so that the cache keeps those too."""
+    """Each set of input layouts that a strategy can give.
+
+    A refusal is returned and not raised, so that the cache keeps it too.
+    """
     family = families()[op]
     try:
         _check_cuts(strategy)

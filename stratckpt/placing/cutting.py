@@ -64,7 +64,7 @@ class Cutting:
         return cut
 
     def notes(self) -> Notes:
-        """What there is to say of the cuts made so far."""
+        """The remarks, guesses and keys that go with the cuts made so far."""
         notes = self._notes
         if self._following_dp:
             patterns = some(fold(self._following_dp))
@@ -138,7 +138,7 @@ class Cutting:
         return job.config.switch(keys.VOCAB_EMB_DP, default=True) if job else True
 
     def _note_vocabulary(self, layout: Layout) -> None:
-        """Without a YAML, the new job must be told whether mp cuts the vocabulary."""
+        """Note whether mp cuts the vocabulary, since a new job without a YAML must be told."""
         if self.inventory.job or self.new.mp == 1:
             return
         is_whole = layout.mesh_cuts[0] == 1

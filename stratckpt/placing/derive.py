@@ -165,7 +165,7 @@ class Deriver:
 
     @cached_property
     def _lists_accumulators(self) -> bool:
-        """Whether the source has them, for just those parameters that the compiler gives one."""
+        """Whether the source lists accumulators. It has only those that the compiler makes."""
         return any(map(names.is_accumulator, self.inventory.source.owners))
 
     def _enter_operators(self, stage: Stage, name: str, cut: Cut, own: tuple[int, ...]) -> None:

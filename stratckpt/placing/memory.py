@@ -47,7 +47,7 @@ class Training:
 
     @property
     def counts_state(self) -> bool:
-        """False where the optimizer's state is on the host, or its size is unknown."""
+        """Whether the optimizer's state counts: not if it is on the host, or of unknown size."""
         is_known = self.optimizer in (*_GRAPH_SLOTS, "Muon")
         return is_known and not (self.offloads_state or self.offloads_all)
 
@@ -99,7 +99,7 @@ class Sizer:
     _pipelines: dict[object, _Pipeline] = field(default_factory=dict)
 
     def memory(self, new: Parallelism, *, accumulates: bool) -> Memory | None:
-        """None where a shape is unknown. Raises as `Deriver.derive` does.
+        """The fullest rank's memory. None if a shape is unknown. Raises as `Deriver.derive` does.
 
         `accumulates` is whether a step has several micro-batches.
         """
@@ -132,7 +132,7 @@ class Sizer:
         return cuts
 
     def _cut_all(self, new: Parallelism, dense: dict[Kind, _Share]) -> _Cuts:
-        """`dense` remembers the shares that are the same for every ep."""
+        """Each kind's share of a rank. `dense` remembers those that are the same for every ep."""
         cutting, kinds = self.deriver.cutting(new), self.deriver.inventory.kinds
         shares = []
         for kind in kinds:

@@ -112,9 +112,9 @@ class OptimizerSharding:
         return not (kind.role and model and model.holds(kind.role.unsharded_when))
 
     def _may_be_exempt(self, kind: Kind) -> bool:
-        """Whether it is an embedding or a vector, which models exempt, and nothing says either way.
+        """Whether a kind is an embedding or a vector, which models exempt, and nothing settles it.
 
-        A user who gives the threshold or the exemptions by hand has said.
+        A threshold or exemptions that the user gives by hand settle it.
         """
         inventory = self.inventory
         is_by_hand = self.new.opt_threshold_kib is not None and not inventory.job
@@ -136,7 +136,7 @@ def _spec(layout: Layout, shape: Shape | None, pieces: int, size: int) -> Layout
 
 
 def _shown_choice(kind: Kind, settings: Sequence[OptimizerShards]) -> bool | None:
-    """Whether a strategy has it sharded. None where none had the chance."""
+    """Whether a strategy gives this kind optimizer shards. None if no strategy could have."""
     for specs, setting in zip(kind.specs, settings, strict=True):
         for spec in specs:
             if spec.layout.optimizer_shards > 1:

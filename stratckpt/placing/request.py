@@ -48,7 +48,7 @@ def requested(source: Evidence, degrees: Degrees, layers: int, devices: int | No
 def staged(
     old: Parallelism, pp: int, interleave: int, degrees: Degrees, layers: int
 ) -> Parallelism:
-    """`old` in another pipeline. Its layers stay where they are if that is the same one."""
+    """`old` with this pp and interleaving. If those are unchanged, so are its layers' stages."""
     is_dealt_anew = (
         degrees.stage_layers or degrees.offset is not None or (layers and not old.chunks)
     )

@@ -107,7 +107,7 @@ def follows_dp(layout: Layout, old: Parallelism) -> bool:
 
 
 def _model_axis(layout: Layout, cutting: Sequence[int], old: Parallelism) -> int:
-    """When dp equals mp, the one that cuts the weight; when both do, the faster."""
+    """mp's mesh axis. When dp equals mp, it is the one that cuts; if both cut, the faster."""
     mesh = layout.mesh
     for axis in (*cutting, *reversed(mesh.axes)):
         if mesh.size(axis) == old.mp:
@@ -133,7 +133,7 @@ def weight_input(operator: Operator, layout: Layout | None) -> int:
 def rescale_operator(
     operator: Operator, layout: Layout | None, old: Parallelism, new: Parallelism
 ) -> OperatorCuts:
-    """`layout` is that of the operator's parameter."""
+    """An operator's cuts under `new`. `layout` is that of the operator's parameter."""
     if old == new:
         return operator.cuts
     weight = weight_input(operator, layout)

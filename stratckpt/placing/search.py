@@ -58,7 +58,10 @@ class Space:
         return list(dict.fromkeys(by_distance[:2] + by_distance[-1:]))
 
     def distance(self, new: Parallelism) -> tuple[float, ...]:
-        """A sort key. Of two as near, the one with the smaller share of the model comes first."""
+        """A sort key: how far `new` is from the job's own degrees.
+
+        In a tie, the setting that leaves a rank the smaller share of the model comes first.
+        """
         own, cost = self.own, 0.0
         for name, weight in _COST_OF_DOUBLING.items():
             cost += weight * abs(log2(getattr(new, name) / getattr(own, name)))

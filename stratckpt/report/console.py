@@ -43,7 +43,7 @@ _PLAIN_SIGNS = {
 
 
 class Screen:
-    """Standard output or standard error. rich is slow to load, so plain text goes round it."""
+    """Standard output or standard error. rich is slow to load, so plain text bypasses it."""
 
     def __init__(self, *, stderr: bool) -> None:
         self.file = sys.stderr if stderr else sys.stdout

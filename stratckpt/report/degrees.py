@@ -94,7 +94,7 @@ def _what_is_counted(sizing: Sizing) -> str:
 
 
 def _varied(unfit: Sequence[Candidate]) -> list[Candidate]:
-    """The one that comes nearest to fitting in memory, and the first few with other obstacles."""
+    """The setting nearest to fitting in memory, and the first few with other obstacles."""
     first: dict[str | None, Candidate] = {}
     for candidate in unfit:
         if not candidate.memory:

@@ -33,7 +33,7 @@ class Picture(NamedTuple):
 
 
 def pictures(summary: Summary, limit: int | None = None) -> Iterator[Picture]:
-    """One for each set of tensors that are held alike, with at most `limit` rows and columns."""
+    """A picture for each set of tensors held alike, with at most `limit` rows and columns."""
     for group in grouped(summary.parameters, lambda one: (one.stage, one.shape, one.shards)):
         one = group.first
         rows = [list(row) for _, row in groupby(one.shards, key=lambda shard: shard.part[:1])]
@@ -91,7 +91,7 @@ def _table(picture: Picture, columns: slice) -> Table:
 
 
 def _elided(items: Sequence[Item], limit: int | None) -> Sequence[Item | None]:
-    """None stands for the middle of a long sequence."""
+    """At most `limit` items, with None in place of the middle of a longer sequence."""
     if limit is None or len(items) <= limit:
         return items
     return [*items[: limit - 3], None, *items[-2:]]

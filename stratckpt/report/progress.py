@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class _Bar(Progress):
-    """It appears with the first activity, so a command that has none never loads rich's bars."""
+    """A progress bar. It appears with the first activity: a command with none loads no bars."""
 
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup

@@ -29,7 +29,7 @@ class Alike(NamedTuple):
 def grouped(
     layouts: Sequence[TensorLayout], key: Callable[[TensorLayout], Hashable]
 ) -> list[Alike]:
-    """Without optimizer state that is just like its parameter."""
+    """Group tensors by `key`, leaving out optimizer state that is just like its parameter."""
     listed = {(one.stage, one.name): one for one in layouts}
     groups: dict[Hashable, list[TensorLayout]] = defaultdict(list)
     for one in layouts:
@@ -165,7 +165,7 @@ def _held(one: TensorLayout) -> str:
 
 
 def _packed(patterns: Iterable[str], width: int) -> Iterator[str]:
-    """As many to a line as fit."""
+    """Lines of patterns, with as many to a line as fit."""
     line = ""
     for pattern in patterns:
         if line and len(line) + 2 + len(pattern) > width:

@@ -82,7 +82,10 @@ class LeaseLocks:
             self._for_ranks = None
 
     def _wait_for_turn(self) -> None:
-        """Of rivals that see each other, the first by name stays, and the others step back."""
+        """Wait for this command's turn in the folder.
+
+        Of rivals that see each other, the first by name keeps its lease, and the others withdraw.
+        """
         rivals: Iterable[Location] = ()
         for pause in _pauses():
             if not rivals and not self._for_turn:
@@ -154,7 +157,7 @@ class _Lease:
         threading.Thread(target=self._keep, daemon=True).start()
 
     def is_held(self) -> bool:
-        """Whether no rival has removed it. That takes a request only if renewals are late."""
+        """Whether no rival has removed the lease. It takes a request only if renewals are late."""
         if time.monotonic() - self._renewed_at > LEASE_SECONDS / 2:
             self._renew()
         return not self._is_lost

@@ -106,7 +106,7 @@ class LocalStore(Store):
     def put_if(
         self, path: PurePosixPath, data: bytes, allows: Callable[[bytes | None], bool]
     ) -> bool:
-        """Only the making of a file is exclusive: POSIX cannot replace one on a condition."""
+        # Only the making of a file is exclusive: POSIX cannot replace one on a condition.
         try:
             present = Path(path).read_bytes()
         except FileNotFoundError:
@@ -132,7 +132,7 @@ class LocalStore(Store):
             _rename(_draft_path(ticket, via), path)
 
     def is_waiting(self, ticket: Ticket, path: PurePosixPath, via: PurePosixPath) -> bool:
-        """A draft is known by its unique name. Its time may still settle, on a mount."""
+        # A draft is known by its unique name. On a mount, its time of writing may still change.
         found = self.status(_draft_path(ticket, via))
         return found is not None and str(found.size) == ticket.get("stamp", "").partition(" ")[0]
 
@@ -180,14 +180,17 @@ class LocalStore(Store):
         return usage.f_bavail * usage.f_frsize if usage.f_blocks else None  # FUSE's default is 0.
 
     def refresh(self) -> None:
-        """Nothing is remembered."""
+        """Do nothing: a local store remembers no listing."""
 
 
 LOCAL = LocalStore()
 
 
 def _status(found: os.stat_result) -> Status:
-    """`rsync --inplace -t` puts the time of writing back, but nothing can put back ctime."""
+    """A file's status. Its version includes ctime, which nothing can put back.
+
+    `rsync --inplace -t` does put back the time of writing.
+    """
     version = f"{found.st_mtime_ns} {found.st_ctime_ns}"
     return Status(found.st_size, version, stat.S_ISDIR(found.st_mode))
 
@@ -195,7 +198,7 @@ def _status(found: os.stat_result) -> Status:
 def _put_together(
     files: Sequence[tuple[PurePosixPath, bytes]], via: PurePosixPath, *, is_synced: bool
 ) -> None:
-    """All are on their way to the disk before any is waited for, so they share its commit."""
+    """Write small files. All are written before any is synced, so they share one disk commit."""
     temporaries: dict[PurePosixPath, str] = {}
     try:
         with ExitStack() as closing:

@@ -116,7 +116,7 @@ class _File:
             fcntl.ioctl(target, _FICLONE, source)
 
     def copy(self, original: "_File") -> None:
-        """Clone it, or else copy its bytes: ZFS clones only those that have reached its disks."""
+        """Clone `original`, or else copy it: ZFS clones only bytes that have reached its disks."""
         with suppress(OSError):
             return self.clone(original)
         for offset in range(0, self._size, _COPIED_BYTES):
@@ -138,7 +138,7 @@ class _File:
 
 
 class LocalDraft(Draft):
-    """The first file is written. The others are its links, its clones, or written alongside."""
+    """Equal local files. The first is written; the others are links, clones or written too."""
 
     def __init__(
         self, labels: Sequence[PurePosixPath], size: int, folder: Path, *, link: bool

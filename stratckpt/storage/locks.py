@@ -103,10 +103,13 @@ class KernelLocks:
         return True
 
     def require_held(self) -> None:
-        """The kernel keeps them for as long as the process lives."""
+        """Do nothing: the kernel keeps the locks for as long as the process lives."""
 
     def close(self) -> None:
-        """The last command to leave removes the file. One that waits on it then opens another."""
+        """Release the locks.
+
+        The last command to leave removes the file. A command that waits on it then opens another.
+        """
         with suppress(OSError):
             if self._fd >= 0 and self._try(_MUTEX, _TO_THE_END) and self._is_current():
                 self.path.unlink()

@@ -41,7 +41,10 @@ def encode(
     pretty: bool = False,
     are_maps_fitted: bool = False,
 ) -> bytes:
-    """`are_maps_fitted` says that real shapes have shown which tensor maps are nested."""
+    """A file's bytes in `encoding`. Raises if a layout would be lost, unless that is accepted.
+
+    `are_maps_fitted` says that real shapes have shown which tensor maps are nested.
+    """
     for problem in _losses(file, encoding, are_maps_fitted):
         Risk.LOST_LAYOUTS.refuse(problem, accepted)
     if isinstance(file, GroupFile):
@@ -82,7 +85,10 @@ def _losses(
 
 
 def _note_shapes(file: StrategyFile, encoding: Encoding) -> None:
-    """Only JSON has shapes. No layout depends on them."""
+    """Warn of tensor shapes that are dropped or missing.
+
+    Only JSON has them; no layout needs them.
+    """
     shapeless = [spec for _, spec in file.parameters if spec.tensor_shape is None]
     if encoding == "protobuf" and (shaped := len(file.parameters) - len(shapeless)):
         warn(f"protobuf has no place for {counted(shaped, 'tensor shape')}; left out")

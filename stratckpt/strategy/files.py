@@ -26,7 +26,7 @@ class Operator(NamedTuple):
 
     @property
     def primitive(self) -> str:
-        """From `MatMul_head.weight`, or the operator dialect's `Default/…/MatMul-op0`."""
+        """The type in `MatMul_head.weight`, or in the operator dialect's `Default/…/MatMul-op0`."""
         if "/" in self.name:
             return self.name.rpartition("/")[2].partition("-")[0]
         return self.name.partition("_")[0]

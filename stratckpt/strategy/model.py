@@ -52,7 +52,10 @@ class Strategy:
 
     @classmethod
     def of(cls, path: Location, files: Iterable[StrategyFile]) -> "Strategy":
-        """Where files disagree about a stage, the first is used and `conflicts` has the rest."""
+        """Join files into one strategy.
+
+        Where files disagree about a stage, the first is used and `conflicts` has the rest.
+        """
         files = tuple(files)
         stages: dict[int, Stage] = {}
         conflicts = []
@@ -94,7 +97,7 @@ class Strategy:
 
     @cached_property
     def parameters(self) -> dict[str, dict[int, LayoutSpec]]:
-        """By name, then by stage. A tied parameter is in several."""
+        """Each parameter's entries, by name and then by stage. A tied one is in several stages."""
         found: dict[str, dict[int, LayoutSpec]] = {}
         for stage, name, spec in self.entries():
             found.setdefault(name, {})[stage.number] = spec
@@ -215,7 +218,7 @@ class LayoutLookup:
     """The names of all tensors, listed or not."""
 
     def specs(self, name: str) -> Mapping[int, LayoutSpec]:
-        """By stage. Empty for a tensor that has no layout."""
+        """A tensor's entries, by stage. Empty for a tensor that has no layout."""
         listed = self.strategy.parameters
         if name in listed:
             return listed[name]

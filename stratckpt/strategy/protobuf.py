@@ -105,7 +105,10 @@ def _parse(type_name: str, data: bytes, path: Location) -> Any:
 
 
 def _drop_unknown_fields(message: Any, path: Location) -> bool:
-    """Returns whether there were any. Such a file may be looked at, but nothing is made from it."""
+    """Drop unknown fields with a warning, and return whether there were any.
+
+    Such a file may be looked at, but nothing is made from it.
+    """
     size = len(message.SerializePartialToString())
     message.DiscardUnknownFields()
     if has_unknown := len(message.SerializePartialToString()) < size:
@@ -114,7 +117,7 @@ def _drop_unknown_fields(message: Any, path: Location) -> bool:
 
 
 def _name(value: str | bytes, path: Location) -> str:
-    """The proto2 parser hands over bytes where a string is not UTF-8."""
+    """A name as text. Raises if it is not UTF-8, in which case the proto2 parser gives bytes."""
     if isinstance(value, bytes):
         raise FormatError(f"the name {value[:60]!r} is not UTF-8", where=path, hint=_SAVE_AGAIN)
     return value

@@ -38,7 +38,7 @@ class LayoutSpec:
 
     @classmethod
     def on_its_mesh(cls, layout: Layout, shape: Shape | None = None) -> "LayoutSpec":
-        """The same with mesh axes of size 1, which the compiler keeps for MCore models."""
+        """Like `of`, but with mesh axes of size 1, which the compiler keeps for MCore models."""
         sharded = layout.optimizer_shards > 1
         full = layout.optimizer_shards == layout.replicas
         return cls(
@@ -67,7 +67,10 @@ class LayoutSpec:
 
     @property
     def is_manual(self) -> bool:
-        """MindFormers' inference writer puts the full shape in `split_shape`, with no offsets."""
+        """Whether this is a manual split.
+
+        MindFormers' inference writer puts the full shape in `split_shape`, with no offsets.
+        """
         return bool(self.split_shape and self.indices_offset)
 
     @property
@@ -81,7 +84,7 @@ class LayoutSpec:
 
     @property
     def layout(self) -> Layout:
-        """Raises LayoutError if the entry is not a valid layout."""
+        """The layout that this entry describes. Raises LayoutError if it is not a valid one."""
         rows = self.split_shape if self.is_manual else ()
         return _layout(self.dev_matrix, self.tensor_map, self.shard_size, rows)
 
@@ -168,7 +171,10 @@ class LayoutSpec:
 
 
 def saved_layout(name: str, spec: LayoutSpec) -> Layout:
-    """MindSpore lists optimizer shards for gradient accumulators, but saves them without."""
+    """The layout in which a tensor is saved.
+
+    MindSpore lists optimizer shards for gradient accumulators, but saves them without.
+    """
     return spec.layout.without_optimizer_shards() if is_accumulator(name) else spec.layout
 
 

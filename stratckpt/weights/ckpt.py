@@ -61,7 +61,10 @@ class Indexer:
 
 
 def _has_framing(source: Source, framing: _Framing) -> bool:
-    """The first record is tried alone, since it tells most other stages' files apart."""
+    """Whether a file has exactly this framing.
+
+    The first record is tried alone, since it tells most other stages' files apart.
+    """
     return all(
         source.read_ranges([Extent(at, len(data)) for at, data in part]) == [d for _, d in part]
         for part in (framing[:1], framing[1:])
@@ -74,7 +77,7 @@ def lay_out(
     metadata: Mapping[str, str],
     checksummed: bool,
 ) -> Blueprint:
-    """`metadata` has no place in this format."""
+    """The blueprint of a .ckpt for these tensors. `metadata` has no place in this format."""
     stored = {}
     framing = []
     at = 0

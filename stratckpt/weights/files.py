@@ -57,7 +57,7 @@ class WeightIndexer:
             return WeightFile(path, self._indexers[kind](source), source.status)
 
     def all(self, paths: Sequence[Location]) -> list[WeightFile]:
-        """The first goes alone, so that the others can share its header."""
+        """Index files. The first is read alone, so that the others can share its header."""
         return [self(paths[0]), *each(self, paths[1:], paths[0])] if paths else []
 
 

@@ -43,7 +43,7 @@ def is_finite(data: memoryview, dtype: DType) -> bool:
 
 
 def non_finite_mask(data: memoryview, dtype: DType) -> "Array":
-    """For each element of a type that `can_be_non_finite`, whether it is."""
+    """Whether each element is NaN or infinite, for a type that `can_be_non_finite`."""
     bits = _bits(data, dtype)
     mask: Array
     if dtype.code in _ONLY_NAN:
@@ -64,5 +64,5 @@ def _sign_bit(dtype: DType) -> int:
 
 
 def _number_bytes(dtype: DType) -> int:
-    """A complex element is two numbers."""
+    """The size of one number. A complex element is two numbers."""
     return dtype.size // 2 if dtype.code == "C64" else dtype.size

@@ -51,7 +51,7 @@ def head_of(source: Source) -> bytes:
 
 
 def kind_of(head: bytes, path: Location) -> FileKind:
-    """By the first bytes, and by the suffix where those leave it open."""
+    """A file's kind, by its first bytes, and by its suffix where those leave it open."""
     suffix = path.suffix
     if not head:
         raise empty_file(path)
@@ -89,13 +89,19 @@ def kind_of(head: bytes, path: Location) -> FileKind:
 
 
 def _foreign(what: str, hint: str, path: Location) -> FormatError:
-    """A .safetensors or .json file is reported as damaged, and any other as of the wrong kind."""
+    """The error for a file of a foreign format.
+
+    A .safetensors or .json file is reported as damaged, and any other as of the wrong kind.
+    """
     error = FormatError if path.suffix in (".safetensors", ".json") else WrongKindError
     return error(f"this is {what}, not a strategy, group or weight file", where=path, hint=hint)
 
 
 def _protobuf_kind(head: bytes) -> FileKind | None:
-    """Groups and weights both start with a name and a list of numbers. Weights add a type."""
+    """Tell a group file from a .ckpt. None if it is neither.
+
+    Groups and weights both start with a name and a list of numbers. Weights add a type.
+    """
     if head[0] == tag(2, DELIMITED):
         return FileKind.GROUPS  # It has a restore list and no groups.
     if head[0] != tag(1, DELIMITED):

@@ -62,7 +62,7 @@ def distance(a: Array, b: Array, dtype: DType) -> Array:
 
 
 def distance_across(a: Array, a_type: DType, b: Array, b_type: DType) -> Array:
-    """The same for any two types that `is_decodable` holds for."""
+    """Like `distance`, between any two types that `is_decodable` holds for."""
     x, y = widened(a, a_type), widened(b, b_type)
     with np.errstate(all="ignore"):
         return np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0.0, np.abs(x - y))
@@ -76,7 +76,7 @@ def widened(raw: Array, dtype: DType) -> Array:
 
 
 def is_decodable(dtype: DType) -> bool:
-    """False where an element here is a byte that packs several values."""
+    """Whether an element is one value, and not a byte that packs several."""
     return dtype.name != INT4.name and not dtype.packed_bits
 
 

@@ -91,7 +91,7 @@ _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "mscale": 0.707, "mscale_all_
 
 
 def yarn_keys(job: JobKeys) -> dict[str, Any]:
-    """A job's YaRN parameters. It has each as a key of its own, and `rope_scaling` overrules."""
+    """A job's YaRN parameters. Each has a key of its own, which `rope_scaling` overrules."""
     own = {key: job.get(key, default) for key, default in _YARN_DEFAULTS.items()}
     return {"factor": job.get(FACTOR, 40), **own, **rope.stated_scaling(job.stated)}
 
@@ -127,7 +127,7 @@ class _Positions(rope.Scaling):
         return contradicts(job, {POSITIONS: "yarn", FACTOR: keys["factor"], **own})
 
     def yarn_keys(self, wanted: Forward) -> Keys:
-        """With YaRN, both sides take the attention scale from these."""
+        """The `mscale` keys, from which both sides take the attention scale under YaRN."""
         if _SCALE not in wanted:
             return {}
         mscale = rope.mscale_for(wanted[self.key]["factor"], wanted[_SCALE] ** 0.5)
@@ -177,7 +177,9 @@ class _AttentionScale(Setting):
 
 
 class _LatentEpsilon(Setting):
-    """transformers' latent norms always add 1e-6, where MindFormers' and vLLM's add `rms_norm_eps`.
+    """The epsilon of the latent norms.
+
+    transformers' latent norms always add 1e-6, where MindFormers' and vLLM's add `rms_norm_eps`.
 
     Releases have up to 1e-5, which changes a norm's output by less than bfloat16 shows.
     """
@@ -194,7 +196,10 @@ def _is_yarn(wanted: Forward) -> bool:
 
 
 def _repairs(written: Keys, sizes: Sizes) -> Keys:
-    """MindFormers lacks Kimi's name, and takes transformers 5's `qk_head_dim` for the nope part."""
+    """The keys that a job needs for MindFormers to build this model.
+
+    MindFormers lacks Kimi's name, and takes transformers 5's `qk_head_dim` for the nope part.
+    """
     name = {"model_type": "deepseek_v3"} if written.get("model_type") == "kimi_k2" else {}
     return name | (
         {"qk_head_dim": sizes.of("qk_nope_head_dim")} if "qk_head_dim" in written else {}

@@ -35,7 +35,7 @@ def _linear(name: str, source: str, rows: str, columns: str, mp_dim: int | None 
 
 
 def _float32(name: str, source: str, rows: str, columns: str | None = None) -> Weight:
-    """Of a hyper-connection: FSDP cuts a matrix's columns, and leaves a vector whole."""
+    """A float32 weight of a hyper-connection. FSDP cuts a matrix's columns, and no vector."""
     return Weight(name, {source: rows}, columns, fsdp_dim=1 if columns else None, float32_when="")
 
 
@@ -44,7 +44,10 @@ def _ones(name: str, length: str) -> Weight:
 
 
 def _compressor(name: str, source: str, ratio: int, head: str) -> list[Weight]:
-    """At a ratio of 4 its windows overlap, so it projects to two heads' width."""
+    """A compressor's weights.
+
+    At ratio 4 its windows overlap, so it projects to two heads' width.
+    """
     wide = f"twice_{head}" if ratio == 4 else head
     weights = (
         Weight(f"{name}.linear_wkv.weight", {f"{source}.wkv.weight": wide}, "hidden"),
@@ -168,7 +171,7 @@ def _kinds_of_layer(sizes: Sizes, layer: int) -> list[str]:
 
 
 class _Positions(rope.Scaling):
-    """The compressed layers' YaRN. A job's `rope_scaling` does not give it its original length."""
+    """The compressed layers' YaRN. A job's `rope_scaling` does not set the original length."""
 
     @property
     def reads(self) -> Sequence[str]:
@@ -202,14 +205,14 @@ class _Limit(mcore_forward.Clamp):
 
 
 class _StreamEpsilon(Setting):
-    """The streams' norm adds `hc_eps` in MindFormers, and `rms_norm_eps` in transformers."""
+    """The epsilon of the streams' norm: `hc_eps` in MindFormers, `rms_norm_eps` in transformers."""
 
     def config_keys(self, wanted: Forward, config: Keys) -> Keys:
         return {}
 
 
 def _repairs(written: Keys, sizes: Sizes) -> Keys:
-    """MindFormers needs the head's size twice, and a ratio for each MTP layer."""
+    """The keys that MindFormers needs: the head's size again, and a ratio for each MTP layer."""
     ratios = sizes.keys.get(_RATIOS)
     count = sizes.layers + sizes.mtp_layers
     fitted = {_RATIOS: (ratios + [0] * count)[:count]} if isinstance(ratios, list) else {}
@@ -217,7 +220,10 @@ def _repairs(written: Keys, sizes: Sizes) -> Keys:
 
 
 def _in_release_keys(config: Keys) -> Keys:
-    """transformers saves the layers' kinds as names, and the rope of each kind."""
+    """`config`, respelt as the release has it.
+
+    transformers saves the layers' kinds as names, and the rope of each kind.
+    """
     keys = dict(config)
     if isinstance(kinds := keys.pop("layer_types", None), list):
         keys[_RATIOS] = [_LAYER_TYPES.get(str(kind), kind) for kind in kinds]

@@ -39,7 +39,7 @@ _IGNORED = """kv_channels head_dim hidden_act rope_scaling rope_parameters rotar
 
 
 class _Theta(Setting):
-    """NTK scaling is a larger theta."""
+    """Rope's theta. NTK scaling counts as a larger theta."""
 
     def in_job(self, job: JobKeys) -> Any:
         return super().in_job(job) * self._stretch(job)
@@ -126,7 +126,7 @@ def _projections(kind: str, columns: str | None, when: str) -> list[Weight]:
 
 
 def _quantized(*weights: Weight) -> list[Weight]:
-    """FP8 releases quantize every matrix of a layer."""
+    """Mark a layer's matrices as quantized, as all of them are in FP8 releases."""
     return [replace(weight, is_quantized=weight.columns is not None) for weight in weights]
 
 

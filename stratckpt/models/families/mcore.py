@@ -16,7 +16,7 @@ def norm(name: str, source: str, length: str = "hidden", when: str = "") -> Weig
 
 
 def gated_mlp(name: str, source: str, length: str, *, is_cut: bool) -> tuple[Weight, Weight]:
-    """The rows of gate and up alternate, which is one group for each row."""
+    """A gated MLP's two weights. The rows of gate and up alternate: one group for each row."""
     return (
         Weight(
             f"{name}.linear_fc1.weight",

@@ -24,7 +24,10 @@ OWN_NETWORK = "the family's own"
 
 @dataclass(frozen=True)
 class Activation(Setting):
-    """MindFormers has three names for a gated SiLU, and the graph trainer's GELU is approximate."""
+    """The MLP's activation function.
+
+    MindFormers has three names for a gated SiLU, and the graph trainer's GELU is approximate.
+    """
 
     has_dense: bool = True
     has_experts: bool = False
@@ -65,7 +68,7 @@ class Clamp(Setting):
 
 
 class PlainPositions(rope.Scaling):
-    """Grouped-query attention trains with plain rope only: with YaRN, its network is not built."""
+    """The positions of grouped-query attention: plain rope. With YaRN, its network is not built."""
 
     @property
     def reads(self) -> Sequence[str]:
@@ -124,7 +127,10 @@ class Window(Setting):
 
 
 class Normalised(Setting):
-    """Whether the chosen experts' scores sum to 1. The graph trainer leaves a lone one alone."""
+    """Whether the chosen experts' scores sum to 1.
+
+    The graph trainer does not normalise the score if only one expert is chosen.
+    """
 
     def in_job(self, job: JobKeys) -> Any:
         is_alone = job.trainer == "graph" and job.get("num_experts_per_tok") == 1

@@ -120,7 +120,7 @@ def _check_legacy_overlap(width: Window) -> None:
 
 
 def _trimmed(window: Window) -> Window:
-    """Without the back padding that the kernel never reaches."""
+    """`window` without the back padding that the kernel never reaches."""
     return replace(window, back_pad=max(0, window.back_pad - window.leftover))
 
 

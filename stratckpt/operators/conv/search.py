@@ -28,7 +28,10 @@ class Search:
 
 @dataclass(frozen=True)
 class SearchCandidate:
-    """Costs are in bytes. The compiler charges nothing for halos or the forward AllReduce."""
+    """A strategy that the search considers, with its costs in bytes.
+
+    The compiler charges nothing for halos or the forward AllReduce.
+    """
 
     strategy: OperatorCuts
     computation: int

@@ -109,7 +109,10 @@ def _merged_ids(dw: IrNode) -> list[str]:
 
 
 def _reads_parameter(graph: Subgraph, product: IrNode) -> bool:
-    """Like the compiler, this does not look through Cast, so it misses a weight that is cast."""
+    """Whether a product has a parameter among its operands.
+
+    Like the compiler, this does not look through Cast, so it misses a weight that is cast.
+    """
     for operand in product.operands:
         seen = set()
         while (

@@ -78,7 +78,7 @@ class Conv2D(OperatorFamily):
         return sharding
 
     def shard_unchecked(self) -> OperatorSharding:
-        """Without the halo checks, which the compiler makes only when it rewrites the graph."""
+        """Shard without halo checks, which the compiler makes only when it rewrites the graph."""
         sharding = super().shard()
         _, _, [h_axis], [w_axis] = sharding.inputs[0].layout.tensor_map
         halos = Halos(

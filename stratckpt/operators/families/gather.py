@@ -155,7 +155,10 @@ class Gather(OperatorFamily):
         return Arrangement(table, [axes, lead + axes[:1]], [lead + axes])
 
     def _both_cut(self) -> Arrangement:
-        """The looked-up axis and the indices are both cut, which works in three forms."""
+        """The arrangement where both the looked-up axis and the indices are cut.
+
+        Three forms work.
+        """
         over_rows = [Collective("AllReduce", (0,), "sum")]
         if prod(map(prod, self.strategy)) == self.devices:
             match self.axis, self.strategy[0], self.strategy[1]:
@@ -206,7 +209,7 @@ class Gather(OperatorFamily):
         return self._with_out_strategy(arrangement)
 
     def _with_out_strategy(self, arrangement: Arrangement) -> Arrangement:
-        """An output strategy chooses between AllReduce and ReduceScatter."""
+        """The arrangement that the output strategy chooses: AllReduce or ReduceScatter."""
         if self.call.out_strategy is None:
             return arrangement
         choices = [arrangement, _scattered(arrangement)] if arrangement.forward else [arrangement]

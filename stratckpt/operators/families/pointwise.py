@@ -33,7 +33,10 @@ class Dropout(Unary):
     outputs = ("y", "mask")
 
     def local_name(self, naming: Naming, sharding: OperatorSharding) -> str:
-        """Ranks that repeat work must draw the same mask, so they get a new node with seeds."""
+        """The name of the node that a rank runs.
+
+        Ranks that repeat work must draw the same mask, so they get a new node with seeds.
+        """
         return naming.redistribution(0) if sharding.repeats > 1 else naming.instance
 
 

@@ -76,7 +76,10 @@ class ConvolutionSplit:
 def split_convolution(
     conv: Convolution, strategy: Sequence[Sequence[Ratio]], dev_types: Sequence[str]
 ) -> ConvolutionSplit:
-    """`strategy[tensor][dim]` is a ratio with one entry per device, or zeros."""
+    """Divide a convolution between devices.
+
+    `strategy[tensor][dim]` is a ratio with one entry per device, or zeros.
+    """
     mode, ratio = _mode(strategy, len(dev_types))
     if mode != "COUT":
         _check_work(conv)

@@ -63,7 +63,7 @@ class RowWindow:
     pads: tuple[int, int]
 
     def pads_of(self, piece: int, pieces: int) -> tuple[int, int]:
-        """Only the outer pieces keep a pad."""
+        """A piece's front and back pads. Only the outer pieces keep a pad."""
         return self.pads[0] * (piece == 0), self.pads[1] * (piece == pieces - 1)
 
 
@@ -87,7 +87,7 @@ def misplaced_piece(split: Overlap, windows: Sequence[RowWindow]) -> int | None:
 
 
 class LiteBuilder(GraphBuilder):
-    """Lite has one graph for all devices, and names nodes after the one that they replace."""
+    """Builds Lite's one graph for all devices. Nodes are named after the one that they replace."""
 
     def __init__(self, name: str) -> None:
         super().__init__(Naming(name, name, hashed=False), Cluster(1))

@@ -10,7 +10,10 @@ from stratckpt.operators.redistribution.steps import RedistributionStep
 
 
 def redistribution_graph(plan: Redistribution, cluster: Cluster, naming: Naming) -> Graph:
-    """The nodes are named after the one that produces the tensor, which `naming` describes."""
+    """One rank's subgraph for a redistribution.
+
+    Its nodes are named after the node that produces the tensor, which `naming` describes.
+    """
     graph = GraphBuilder(naming, cluster)
     names = (naming.redistribution(place, op) for place, op in enumerate(plan.primitives))
     return graph.finish(
@@ -19,7 +22,7 @@ def redistribution_graph(plan: Redistribution, cluster: Cluster, naming: Naming)
 
 
 def add_moves(graph: GraphBuilder, plan: Redistribution, x: Value, names: Iterable[str]) -> Value:
-    """`names` has one name for each of the plan's primitives."""
+    """Append a plan's moves to `graph`. `names` has one name for each of the plan's primitives."""
     unused = iter(names)
     for move in plan.moves:
         if isinstance(move, Reshape):

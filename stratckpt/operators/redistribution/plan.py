@@ -38,7 +38,7 @@ class Cost:
         return self.forward + self.backward
 
     def in_search(self, element_size: int) -> "Cost":
-        """In bytes, with the latency that the strategy search adds in each direction."""
+        """The cost in bytes, with the latency that the strategy search adds in each direction."""
         forward, backward = (
             max(elements * element_size, 2048) + 1024 if elements else 0
             for elements in (self.forward, self.backward)
@@ -64,7 +64,10 @@ class Redistribution:
 
     @property
     def cost(self) -> Cost:
-        """Every step is charged on the source slice, although the slice changes on the way."""
+        """The compiler's estimate for all the moves.
+
+        Every step is charged on the source slice, although the slice changes on the way.
+        """
         elements = prod(self.source.slice_shape())
         total = sum((_step_cost(step, elements) for step in self.steps), Cost())
         if len(self.steps) == len(self.moves):

@@ -33,7 +33,10 @@ class _Cut(NamedTuple):
 
 
 def unify(source: Operand, target: Operand) -> Refinement | None:
-    """None if there is no common refinement, as for meshes [3, 8] and [8, 3]."""
+    """Two layouts on one mesh and one shape.
+
+    None if impossible, as for meshes [3, 8] and [8, 3].
+    """
     mesh_marks = _marks(source.layout.mesh.sizes) | _marks(target.layout.mesh.sizes)
     shape_marks = _marks(source.shape) | _marks(target.shape)
     known = 0

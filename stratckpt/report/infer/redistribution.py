@@ -73,6 +73,6 @@ def _row(move: RedistributionStep | Reshape) -> tuple[str, str, str]:
 
 
 def _figures(cost: Cost) -> dict[str, float]:
-    """Whole numbers print without a fraction, as far as a float holds them exactly."""
+    """A cost's figures. Whole ones become integers, as far as a float holds them exactly."""
     figures = {**asdict(cost), "communication": cost.communication}
     return {key: int(x) if x == int(x) < 1 << 53 else float(x) for key, x in figures.items()}

@@ -34,7 +34,7 @@ class Bucket(Store):
         return hash(self._service.bucket)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process finds the endpoint and the keys in its own settings."""
+        """Pickle only the name. Another process finds the endpoint and keys in its own settings."""
         return Bucket, (self._service.scheme, self._service.bucket)
 
     def name_of(self, path: PurePosixPath) -> str:
@@ -104,10 +104,10 @@ class Bucket(Store):
             self._objects.delete(path)
 
     def make_folder(self, path: PurePosixPath) -> None:
-        """A folder appears with its first object."""
+        """Do nothing: a folder appears with its first object."""
 
     def sync_folder(self, path: PurePosixPath) -> None:
-        """An object is durable once the service has answered."""
+        """Do nothing: an object is durable once the service has answered."""
 
     def free_bytes(self, path: PurePosixPath) -> None:
         return None

@@ -66,7 +66,10 @@ class Connection:
 
     @property
     def client(self) -> Any:
-        """An endpoint that has not answered is soon given up, since it is probably mistyped."""
+        """The botocore client.
+
+        Its timeouts are short until the endpoint answers, since a silent one is probably mistyped.
+        """
         if not self.has_answered:
             return self._hasty
         with self._creating:  # urllib3 sends a body under the timeout for connecting.
@@ -92,7 +95,7 @@ class Connection:
 
 
 def connect(scheme: str) -> Connection:
-    """The same one for as long as the variables and the files of keys stay as they are."""
+    """The shared connection. It is reused until the AWS_* variables or the key files change."""
     variables = frozenset((k, os.environ[k]) for k in os.environ if k.startswith("AWS_"))
     files = tuple(_version_of(os.environ.get(*item)) for item in _KEY_FILES.items())
     with _connecting:
@@ -147,7 +150,10 @@ def _endpoint(session: Any, scheme: str, region: str | None) -> str | None:
 
 
 def _mark_as_binary(params: Any, **_: object) -> None:
-    """SeaweedFS tries to compress a part that has no type, and takes over twice as long."""
+    """Give a request a binary content type.
+
+    SeaweedFS tries to compress a part that has no type, and takes over twice as long.
+    """
     params["headers"]["Content-Type"] = "application/octet-stream"
 
 

@@ -62,7 +62,7 @@ _MEMORY = _Budget()
 
 
 class _Origin(NamedTuple):
-    """The range of an object that a part would be, going by one of its pieces."""
+    """Where a part would lie in a source object, as one of the part's pieces suggests."""
 
     source: ObjectSource
     offset: int
@@ -165,7 +165,7 @@ class _Part(io.RawIOBase):
 
 
 class UploadDraft(Draft):
-    """The thread that makes a part whole sends it, to each of the equal files."""
+    """Equal objects being uploaded. The thread that completes a part sends it to each of them."""
 
     def __init__(
         self, uploads: Uploads, paths: Sequence[PurePosixPath], size: int, via: PurePosixPath
@@ -227,7 +227,10 @@ class UploadDraft(Draft):
         self._uploads.abandon(ticket, path, self._via)
 
     def _add(self, rest: memoryview, offset: int, source: ObjectSource | None, shift: int) -> None:
-        """`source` has these bytes too, `shift` bytes further on."""
+        """Add bytes to their parts, and send each part that is then whole.
+
+        `source` has these bytes too, `shift` bytes further on.
+        """
         while rest:
             number, start = divmod(offset, self._part_bytes)
             piece, rest = rest[: self._part_bytes - start], rest[self._part_bytes - start :]

@@ -55,7 +55,10 @@ class Listings:
 
     @contextmanager
     def telling_absence(self, path: PurePosixPath) -> Iterator[None]:
-        """Around a read. Keys that may not list the whole bucket get a 403 for an absent object."""
+        """Within this, reading an absent object raises `FileNotFoundError`.
+
+        Keys that may not list the whole bucket get a 403 for an absent object.
+        """
         try:
             yield
         except AccessDeniedError:
@@ -102,7 +105,7 @@ class Listings:
         return self._folders.get(path) or self._folders.setdefault(path, _Folder())
 
     def _is_known_absent(self, path: PurePosixPath) -> bool:
-        """Whether the nearest folder above it that has been listed lacks it."""
+        """Whether `path` is missing from the nearest folder above it that has been listed."""
         for parent in path.parents:
             if (entries := self._folder(parent).entries) is not None:
                 return path.name not in entries
@@ -148,7 +151,10 @@ def _prefix(folder: PurePosixPath) -> str:
 
 
 def _entries(folder: PurePosixPath, pages: list[Any]) -> dict[str, Status]:
-    """Some tools mark a folder with an empty object, whose name may lack the slash."""
+    """A folder's entries, from the pages of its listing.
+
+    Some tools mark a folder with an empty object, whose name may lack the slash.
+    """
     skip = len(_prefix(folder))
     found = {
         item["Key"][skip:]: Status(item["Size"], version_of(item))

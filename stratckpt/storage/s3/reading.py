@@ -41,7 +41,7 @@ class ObjectSource(Source):
         self._fetched: deque[_Wanted] = deque(maxlen=2)  # A header, and a trailer.
 
     def __eq__(self, other: object) -> bool:
-        """Each thread opens its own, and those of one version of one object are equal."""
+        """Equal if they read one version of one object. Each thread opens its own source."""
         if not isinstance(other, ObjectSource):
             return False
         return (self.name, self.status) == (other.name, other.status)
@@ -96,7 +96,10 @@ class ObjectSource(Source):
             done = 0
 
             def attempt() -> None:
-                """After a failure, the next attempt asks only for the rest."""
+                """Fill the rest of the buffer.
+
+                After a failure, only that rest is asked for again.
+                """
                 nonlocal body, done
                 current, body = body, None
                 if current is None:

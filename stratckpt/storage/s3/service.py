@@ -99,7 +99,7 @@ class Service:
         return copy_context().run(self._retrying, attempt, path, attempts)
 
     def at_once(self, work: Callable[[Any], Result], items: Iterable[Any]) -> list[Result]:
-        """`map`, for work that does not itself call this."""
+        """`map` in the connection's thread pool. `work` must not itself call this."""
         items = list(items)
         return list((self.connection.pool.map if len(items) > 1 else map)(work, items))
 
@@ -143,13 +143,19 @@ class Service:
         raise failure  # Outside `except`, so that botocore's error is in no traceback.
 
     def _has_new_keys(self, used: Connection) -> bool:
-        """Temporary keys are renewed in their file, perhaps in the middle of a command."""
+        """Connect again, and return whether the keys have changed.
+
+        Temporary keys are renewed in their file, perhaps in the middle of a command.
+        """
         self.connection = connect(self.scheme)
         self.connection.has_answered |= used.has_answered
         return self.connection is not used
 
     def _not_sent(self, error: Exception, path: PurePosixPath) -> StoreError:
-        """The error's own text is left out, as it may quote a secret."""
+        """The error for a request that was not sent.
+
+        `error`'s text is left out: it may hold a secret.
+        """
         if isinstance(error, RuntimeError) and "expired" in str(error):  # botocore has no type.
             return _expired(self.url(path))
         message = f"the request cannot be made: {type(error).__name__}"
@@ -245,5 +251,5 @@ def key_of(path: PurePosixPath) -> str:
 
 
 def version_of(response: Any) -> str:
-    """Some services quote an ETag in a header, but not in a listing."""
+    """A response's ETag, unquoted. Some services quote it in a header, but not in a listing."""
     return str(response.get("ETag", "")).strip('"')

@@ -31,7 +31,10 @@ _DRAFT_METADATA = "stratckpt-draft"
 
 
 class Uploads:
-    """The uploads. A ticket has `draft` (the note), `upload` (the ID), `size` and `parts`."""
+    """One bucket's multipart uploads.
+
+    A ticket has `draft` (the note), `upload` (the ID), `size` and `parts`.
+    """
 
     def __init__(self, objects: Objects) -> None:
         self.service = objects.service
