@@ -87,9 +87,9 @@ class Lora:
     """Like `targets`, regular expressions for cells."""
     frozen: tuple[str, ...] = ()
     unfrozen: tuple[str, ...] = ()
-    """These two are globs for parameters."""
+    """Like `frozen`, globs for parameters."""
     dtype: str | None = None
-    """Of a legacy network's adapters, or of routed experts'. Others have their weight's."""
+    """The type of a legacy network's or routed experts' adapters. Others have their weight's."""
     bases: frozenset[str] | None = None
 
     @classmethod

@@ -53,7 +53,7 @@ class Weight:
     """Whether FSDP leaves it alone, so that its layout has no FSDP axis."""
 
     is_trained: bool = True
-    """If not, it has no optimizer state, and no optimizer shards."""
+    """An untrained weight has no optimizer state, and no optimizer shards."""
     is_adapter: bool = False
     """Whether it is the A or the B of a LoRA adapter."""
     is_frozen: bool = False
@@ -152,14 +152,14 @@ class Family:
     defaults: Keys
     """The keys that decide its tensors, with MindFormers' default values."""
     options: Keys
-    """Likewise, the keys that config.json does not have."""
+    """Like `defaults`, for the keys that config.json does not have."""
     forward: Sequence[Setting]
     """What else decides its forward pass."""
     job: JobSpelling
     ends: Sequence[Weight]
     """The weights outside the layers."""
     attention: Sequence[Weight]
-    """With the layer's norms."""
+    """The attention's weights, and the layer's norms."""
     dense: Sequence[Weight] = ()
     moe: Sequence[Weight] = ()
     mtp: Sequence[Weight] = ()
@@ -167,7 +167,7 @@ class Family:
     lengths: Mapping[str, Length] = field(default_factory=dict)
     """The lengths that its weights name, beyond those of `Sizes`."""
     kinds_of_layer: Callable[[Sizes, int], Collection[str]] = lambda _sizes, _layer: ()
-    """For `Weight.in_layers`. MTP layers count on from the others."""
+    """A layer's kinds, for `Weight.in_layers`. MTP layers count on from the others."""
     hub: Hub = field(default_factory=Hub)
     layer_prefix: str = "decoder.layers"
     trainers: Sequence[Trainer] = ("graph", "pynative")

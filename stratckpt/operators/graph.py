@@ -28,7 +28,7 @@ Argument = Value | int | float
 class Node(Value):
     op: str
     name: str
-    """The instance name. Plumbing such as TupleGetItem has none."""
+    """The instance name. Helper nodes such as TupleGetItem have none."""
     operands: tuple[Argument, ...]
     attrs: Mapping[str, object]
 

@@ -34,9 +34,9 @@ class Cut:
     spec: LayoutSpec | None
     """None for a buffer that the trainer gives no layout."""
     operators: list[OperatorCuts]
-    """For the operators that the template names for the parameter, in their order."""
+    """The cuts of the operators that the template names for the parameter, in their order."""
     template: int = 0
-    """Which of the inventory's strategies that is."""
+    """The template's index among the inventory's strategies."""
 
 
 class Cutting:
@@ -166,7 +166,7 @@ class Cutting:
             return (
                 cuts == wanted.mesh_cuts and is_cut == (cuts[0] > 1) and old.cp == self.new.cp == 1
             )
-        if self.inventory.has_adapters:  # They change their layers' cuts, as the roles know.
+        if self.inventory.has_adapters:  # Adapters change their layers' cuts; the roles say how.
             return False
         is_as_expected = cuts == self._by_role(kind, old).mesh_cuts
         is_padded = kind.role.is_vocabulary and kind.shape is not None

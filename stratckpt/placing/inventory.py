@@ -45,10 +45,10 @@ class Inventory:
 
     source: Outline
     strategies: Sequence[Strategy]
-    """The source's, and that of --like."""
+    """The source's strategy, and that of --like."""
     model: Model | None
     job: Job | None
-    """The one that the target is for."""
+    """The job that the target is for."""
     opt_exclude: Sequence[str] = ()
     lists_all: bool = False
     """Whether to list parameters of the job that the source lacks."""

@@ -84,7 +84,7 @@ class _Pipeline(NamedTuple):
 
 class _Cuts(NamedTuple):
     shares: list[_Share] | None
-    """For each kind. None where a shape is unknown."""
+    """A share for each kind. None where a shape is unknown."""
     guesses: dict[str, str]
 
 

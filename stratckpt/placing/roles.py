@@ -41,7 +41,7 @@ def pynative_spec(weight: Weight, shape: Shape, new: Parallelism) -> LayoutSpec 
     first, dim, second = "tp", weight.mp_dim, "fsdp"
     second_dims = [] if weight.fsdp_dim is None or weight.fsdp_ignores else [weight.fsdp_dim]
     if weight.is_routed and new.ep > 1:
-        # Failing whole experts, FSDP cuts within each, but never an adapter's rank.
+        # If FSDP cannot deal out whole experts, it cuts within each, but never an adapter's rank.
         factor = Factor.named(weight.name) if weight.is_adapter else None
         second_dims = [0, 2 if factor and factor.side == "b" else 1]
         axes = {"dp_replicate": new.fsdp_groups, "efsdp": new.fsdp * new.mp // new.ep, "ep": new.ep}

@@ -27,7 +27,7 @@ class Space:
     may_grow: bool
     """Whether cp and the interleaving may go above the job's own."""
     tokens: int | None
-    """Of a sequence, which cp must divide. An unknown length is taken to be a power of two."""
+    """A sequence's length, which cp must divide. If unknown, it is taken to be a power of two."""
     _dealt: dict[tuple[int, int], Parallelism] = field(default_factory=dict)
 
     def settings(self, devices: int, *, batch: int = 0, heads: int = 0) -> Iterator[Parallelism]:

@@ -30,7 +30,7 @@ class Staging:
     layers: Layers
     old: Parallelism
     strategies: Sequence[Strategy]
-    """The source first."""
+    """The source's strategy comes first."""
 
     def deal(self, new: Parallelism, notes: Notes) -> StagesByName:
         """Place each parameter: by its layer, its role, a strategy with stages, or its name."""

@@ -246,7 +246,7 @@ def _in_folder(path: str | PurePosixPath, make: Callable[[], Result]) -> Result:
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError:  # A link that leads round in a circle.
+    except OSError:  # A loop of symbolic links.
         return False
 
 

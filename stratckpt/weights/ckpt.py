@@ -41,7 +41,7 @@ class Indexer:
     """Indexes files. The ranks of a stage have the same framing, so it is parsed only once."""
 
     _recent: tuple[tuple[Index, _Framing], ...] = ()
-    """The latest first. Threads may index several stages' files at once."""
+    """Recent indexes, the latest first. Threads may index several stages' files at once."""
 
     def __call__(self, source: Source) -> Index:
         size = source.status.size

@@ -13,9 +13,9 @@ class DType(NamedTuple):
     """What numpy reads the bytes as: unsigned integers where it has no such type."""
     dims_count_nibbles: bool = False
     packed_bits: int = 0
-    """Of a value, where that is less than a byte. An element here is then a byte of a row."""
+    """The bits of a value that is smaller than a byte. An element here is then a byte of a row."""
     unaligned_shape: tuple[int, ...] = ()
-    """In values, of a packed tensor whose rows end inside a byte. Here it is one row of bytes."""
+    """The shape in values, if packed rows end inside a byte. Here the tensor is a row of bytes."""
 
 
 _LOADABLE_FROM_CKPT = (

@@ -16,7 +16,7 @@ def _repairs(written: Keys, sizes: Sizes) -> Keys:
         keys["num_experts"] = sizes.experts
     if sizes.keys.get("routed_scaling_factor") is None:  # The router cannot multiply by None.
         keys["routed_scaling_factor"] = 1.0
-    if sizes.keys.get("num_experts_per_tok") == 1:  # The config insists, though nothing reads it.
+    if sizes.keys.get("num_experts_per_tok") == 1:  # The config requires it, but it is unused.
         keys["moe_router_pre_softmax"] = True
     return keys
 

@@ -75,7 +75,7 @@ class _Part(io.RawIOBase):
         self._size = self._missing = size
         self._turn = threading.Lock()
         self._pieces: dict[int, memoryview | None] = {}
-        """By their start. None for those in the temporary file."""
+        """Each piece's bytes, by its start. None for a piece in the temporary file."""
         self._origins: dict[int, _Origin] = {}
         self._held_bytes = 0
         self._spilled: IO[bytes] | None = None

@@ -19,7 +19,7 @@ FOLDER = Status(0, "", is_folder=True)
 @dataclass
 class _Folder:
     turn: threading.Lock = field(default_factory=threading.Lock)
-    """Held while it is listed, so that a write in the meantime is applied afterwards."""
+    """Held while the folder is listed, so that a write meanwhile is applied afterwards."""
     entries: dict[str, Status] | None = None
     is_costly: bool = False
     """Whether it is too long to list for the sake of one name, or may not be listed."""

@@ -47,7 +47,7 @@ class Objects:
                 pass
             else:
                 return True
-            self.service.connection.takes_conditions = False  # It refused one that was met.
+            self.service.connection.takes_conditions = False  # It refused a met condition.
         self.put(path, data)
         return True
 

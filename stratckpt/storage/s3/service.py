@@ -138,7 +138,7 @@ class Service:
                 break
             pause = min(_FIRST_PAUSE_SECONDS * 2 ** (made - 1), _LONGEST_PAUSE_SECONDS)
             time.sleep(pause * random.uniform(0.5, 1))
-        if may_pass:  # Clearing up after this failure is not to wait as long again.
+        if may_pass:  # Use short timeouts for the requests that clear up after this failure.
             connection.has_answered = False
         raise failure  # Outside `except`, so that botocore's error is in no traceback.
 

@@ -80,7 +80,7 @@ class Uploads:
         try:
             response = self.service.retrying(attempt, path)
         except (StoreError, FileNotFoundError) as error:
-            # An earlier attempt may have succeeded unheard, or may still be at work.
+            # An earlier attempt may have succeeded with its answer lost, or may still be running.
             while not (response := self._completed(ticket["draft"], path)):
                 if not isinstance(error, UploadGoneError) or time.monotonic() >= deadline:
                     raise
