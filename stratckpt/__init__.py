@@ -108,7 +108,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Functions and result types load on first use, so that `stratckpt --help` stays quick."""
+        """Load functions and result types on first use, so that `stratckpt --help` stays quick."""
         for module in _MODULES if name in __all__ else ():
             if member := getattr(import_module(f"stratckpt.{module}"), name, None):
                 return member

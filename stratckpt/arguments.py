@@ -124,7 +124,10 @@ def _converted(value: Any, annotation: Any) -> Any:
 
 
 def _as_list(value: Any, item: Any, *, is_ordered: bool) -> Any:
-    """A lone string is iterable too, but as a list of globs its `*` would match every tensor."""
+    """`value` as a list or tuple of `item`. A lone string is refused.
+
+    A string is iterable too, but as a list of globs its `*` would match every tensor.
+    """
     if isinstance(value, range) and item is int:
         return value
     if isinstance(value, str | bytes | bytearray | abc.Mapping) or hasattr(value, "read"):

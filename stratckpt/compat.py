@@ -185,7 +185,10 @@ def _open_suffix(folder: Location, reading: Reading, file_suffix: str | None) ->
 
 
 def _is_meant(group: FileGroup, file_suffix: str) -> bool:
-    """Where several saves end alike, each number counts in full, and no restart means the first."""
+    """Whether `file_suffix` names this save, where several saves end alike.
+
+    Each number counts in full, and no restart means the first launch.
+    """
     numbers = [int(number) for number in re.findall("[0-9]{1,18}", file_suffix)[-3:]]
     named = [group.restart, *(group.step or ())]
     return named[-len(numbers) :] == numbers and (len(numbers) == 3 or not group.restart)
@@ -218,7 +221,7 @@ def _write_ranks(
 
 
 def _chosen(viewed: Viewed, choose: Callable[[str], bool | str] | None) -> Viewed:
-    """With only the tensors that `choose` keeps, under the names that it gives them.
+    """`viewed` with only the tensors that `choose` keeps, under the names that it gives them.
 
     As in MindSpore, it is not asked about counters or other tensors that go to hyper_param.
     """

@@ -88,7 +88,10 @@ def _usual_spelling(flag: str) -> str:
 
 
 def _literal(value: str) -> str:
-    """Numbers, lists, quoted text and placeholders such as FILE are already as Python has them."""
+    """An option's value as Python source.
+
+    Numbers, lists, quoted text and placeholders such as FILE are already as Python has them.
+    """
     if pair := re.fullmatch(r"(\w+)=(.*)", value):
         key = pair[1] if pair[1].isupper() else repr(pair[1])
         return f"{{{key}: {pair[2].title() if pair[2] in ('true', 'false') else pair[2]}}}"

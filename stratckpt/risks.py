@@ -29,7 +29,7 @@ class Risk(Enum):
 
     @classmethod
     def named(cls, word: str) -> "Risk":
-        """By its code, or by its rule's name.
+        """The risk with this code, or with this rule's name.
 
         >>> Risk.named("fit003") is Risk.named("other-model")
         True

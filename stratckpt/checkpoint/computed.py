@@ -65,7 +65,10 @@ class Operation(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Computed(Tensor):
-    """Its first input is the large one. Equal ones compare equal, so a box is computed once."""
+    """A tensor that an operation makes from others, of which the first is the large one.
+
+    Equal ones compare equal, so a box is computed once.
+    """
 
     inputs: tuple[Tensor, ...] = ()
     operation: Operation = field(kw_only=True)

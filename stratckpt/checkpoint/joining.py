@@ -47,7 +47,7 @@ class Span:
     is_wanted: bool = True
 
     def read_into(self, into: memoryview, offset: int) -> bool:
-        """False if it cannot give these bytes."""
+        """Fill `into` from this span. False if the span cannot give these bytes."""
         skip = offset - self.extent.offset
         if not self.stream or skip < 0 or skip + len(into) > self.extent.length:
             return False
@@ -137,7 +137,7 @@ class JoinedReads:
             yield from zip(some, spans, strict=True)
 
     def _spans(self, reads: Iterable[tuple[WeightFile, Extent]]) -> list[Span]:
-        """Those of one item's reads that a thread's share of memory can hold."""
+        """The spans for those of one item's reads that a thread's share of memory can hold."""
         spans, room = [], 2 * self._band_bytes
         for file, extent in dict.fromkeys(reads):
             if extent.length <= room:
@@ -168,14 +168,20 @@ class JoinedReads:
                     span.stream = stream
 
     def _may_follow(self, stream: _Stream, extent: Extent, clock: int) -> bool:
-        """One connection is slow, so none may carry more than two threads' share of the bytes."""
+        """Whether `extent` may join the end of `stream`.
+
+        One connection is slow, so none may carry more than two threads' share of the bytes.
+        """
         share = self._band_bytes + 2 * (clock - stream.began) // self._threads
         is_short = extent.end - stream.start <= min(share, _LONGEST_STREAM_BYTES)
         return is_short and 0 <= extent.offset - stream.end <= _GAP_BYTES
 
 
 def _may_begin(span: Span, latest: _Stream | None, open_streams: int) -> bool:
-    """A small read out of order, such as a norm's, does not end a long stream."""
+    """Whether `span` may begin a new stream.
+
+    A small read out of order, such as a norm's, does not end a long stream.
+    """
     if latest is None:
         return open_streams < _MOST_OPEN_STREAMS
     is_long = latest.end - latest.start >= _SHORTEST_STREAM_BYTES

@@ -63,7 +63,7 @@ class Placement:
 
     @cached_property
     def first_copies(self) -> "Placement":
-        """Without each shard's later replicas."""
+        """This placement with only the first copy of each shard."""
         firsts = {copies[0].rank for copies in self.copies if copies}
         pairs = zip(self.ranks, self.files, strict=True)
         return replace(self, files=[file if rank in firsts else None for rank, file in pairs])
@@ -104,7 +104,7 @@ class Tensor:
 
     @property
     def stored(self) -> tuple["Tensor", ...]:
-        """The stored tensors that it is made from. A view has others than itself."""
+        """The stored tensors that this one is made from: itself, or a view's sources."""
         return (self,)
 
     @property
@@ -113,7 +113,7 @@ class Tensor:
 
     @property
     def widest_element(self) -> int:
-        """In bytes, among all the types that reading it goes through."""
+        """The largest element size in bytes, among all the types that reading it goes through."""
         return self.dtype.size
 
     @property
@@ -138,7 +138,7 @@ class Tensor:
         yield self, box
 
     def from_first_copies(self) -> "Tensor":
-        """For replicas that may differ, where it matters which one is read."""
+        """This tensor, read only from each shard's first copy, for replicas that may differ."""
         complete = [placement for placement in self.placements if placement.is_complete]
         placements = tuple(placement.first_copies for placement in complete[:1] or self.placements)
         return replace(self, placements=placements, first_copy_only=True)
@@ -160,7 +160,10 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """It never changes. A view or an edit makes another, with `dataclasses.replace`."""
+    """An opened save: its files, its tensors and its strategy.
+
+    It never changes. A view or an edit makes another, with `dataclasses.replace`.
+    """
 
     path: Location
     kind: str
@@ -194,7 +197,7 @@ class Checkpoint:
 
     @classmethod
     def of_file(cls, file: WeightFile) -> "Checkpoint":
-        """With each tensor taken as whole."""
+        """The checkpoint in one file, with each tensor taken as whole."""
         tensors = {name: Tensor.whole_in(file, name) for name in file.index.tensors}
         return cls(file.path, "one file", {file: 0}, tensors)
 
@@ -226,7 +229,7 @@ class Checkpoint:
 
     @cached_property
     def names(self) -> frozenset[str]:
-        """Of all its tensors, and of those that its strategy lists."""
+        """The names of all its tensors, and of those that its strategy lists."""
         listed = self.strategy.parameters if self.strategy else ()
         return frozenset([*self.tensors, *self.unseen, *listed])
 
@@ -248,7 +251,7 @@ class Checkpoint:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def from_first_copies(self, *, all_tensors: bool) -> "Checkpoint":
-        """With one fixed copy of each shard of per-rank state, or of `all_tensors`."""
+        """This checkpoint with one fixed copy of each shard of per-rank state, or `all_tensors`."""
         tensors = {
             name: tensor.from_first_copies() if all_tensors or is_per_rank(name) else tensor
             for name, tensor in self.tensors.items()

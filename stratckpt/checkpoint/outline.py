@@ -44,7 +44,7 @@ class Outline:
 
     @property
     def has_layouts(self) -> bool:
-        """False for whole tensors, whose `strategy` is made up."""
+        """Whether the layouts are real. For whole tensors, `strategy` is made up."""
         return self.checkpoint is None or self.checkpoint.strategy is not None
 
     @cached_property

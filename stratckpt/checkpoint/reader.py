@@ -167,7 +167,10 @@ class Reader:
             out[place] = values
 
     def _source_values(self, source: Tensor, box: Box, number: int = 0, *, depth: int) -> "Array":
-        """The two halves of a fused weight ask for the same box in turn, and it is read once."""
+        """The values of a box of a source tensor.
+
+        The two halves of a fused weight ask for the same box in turn, and it is read once.
+        """
         buffer = self._sources[depth, number]
         is_held = buffer.holds == (source, box)
         values = buffer.array(box, source.dtype.size)

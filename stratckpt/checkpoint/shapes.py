@@ -11,7 +11,7 @@ from stratckpt.strategy.spec import LayoutSpec
 
 
 def with_shapes(file: StrategyFile, source: Outline) -> StrategyFile:
-    """With each `tensor_shape` as the compiler records it, and flattened maps nested again."""
+    """`file` with each `tensor_shape` as the compiler records it, and flattened maps nested."""
     tensors = source.checkpoint.tensors if source.checkpoint else {}
     known = tensors.keys() | source.shapes.keys()
 

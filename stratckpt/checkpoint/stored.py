@@ -80,7 +80,10 @@ class KeptSamples:
         self._kept: dict[tuple[WeightFile, Extent], bytes] = {}
 
     def expect(self, ranges: Iterable[tuple[WeightFile, Extent]]) -> None:
-        """Forget the earlier ones. Those past a fixed budget are left to be read again."""
+        """Keep these ranges in place of the earlier ones.
+
+        Any past a fixed budget are read again.
+        """
         wanted: dict[WeightFile, set[Extent]] = {}
         room = _KEPT_BYTES
         for file, extent in ranges:

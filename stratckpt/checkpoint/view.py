@@ -133,7 +133,7 @@ class View(Tensor):
         return source.laid_like if source.shape[1:] == self.shape[1:] else self
 
     def bands(self, box: Box, nbytes: int) -> Iterator[Box]:
-        """A transposed band's rows are its source's columns, so it stays within one piece."""
+        # A transposed band's rows are its source's columns, so it stays within one piece.
         parts = self.cut_at_pieces(box) if self.transposes else [box]
         return (band for part in parts for band in part.bands(nbytes // self.widest_element))
 
@@ -143,7 +143,7 @@ class View(Tensor):
                 yield from piece.source.origins(source_box)
 
     def pieces_near(self, box: Box) -> list[Piece]:
-        """At least those that meet `box`. An expert weight has hundreds, so they are bisected."""
+        """The pieces that meet `box`, and perhaps more. Experts make hundreds, so this bisects."""
         if not self.shape:
             return list(self.pieces)
         starts, ordered, longest = self._by_row

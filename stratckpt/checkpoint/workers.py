@@ -48,7 +48,7 @@ class Workers:
             raise StratckptError(f"jobs is {self.jobs}; expected at least 1")
 
     def near(self, *paths: Location) -> "Workers":
-        """With the defaults for object storage, if any of these is there."""
+        """These workers, with the defaults for object storage if any of `paths` is there."""
         return replace(self, is_remote=self.is_remote or any(p.store.is_remote for p in paths))
 
     @property
@@ -65,7 +65,7 @@ class Workers:
 
     @property
     def wide_bytes(self) -> int:
-        """For work that is the quicker the more it holds. It takes two of a thread's buffers."""
+        """The band size for work that is quicker with more in memory: two of a thread's buffers."""
         wide = self._budget // (2 * self.threads)
         return min(wide, _WIDE_BAND) if self.memory is None else wide
 

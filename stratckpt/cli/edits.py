@@ -88,7 +88,7 @@ def edit_options(
 
 
 def with_one_run_per_flag(arguments: list[str]) -> list[str]:
-    """--average-with takes every word up to the next option, which typer cannot express.
+    """Repeat --average-with for each word up to the next option, which typer cannot express.
 
     >>> with_one_run_per_flag(["a", "--average-with", "b", "c", "-o", "out"])
     ['a', '--average-with', 'b', '--average-with', 'c', '-o', 'out']

@@ -19,7 +19,10 @@ PIPE_CLOSED = 141
 
 @contextmanager
 def reporting_failures(settings: Mapping[str, object]) -> Iterator[None]:
-    """`settings` gains "debug" as soon as that flag is parsed, which may be within."""
+    """Turn a command's failures into messages and exit codes, and print its warnings.
+
+    `settings` gains "debug" as soon as that flag is parsed, which may be within this context.
+    """
     accept_any_text(sys.stdout)
     with (
         _quiet_on_closed_pipe(),
@@ -35,7 +38,7 @@ def reporting_failures(settings: Mapping[str, object]) -> Iterator[None]:
 
 
 def _flush_results() -> None:
-    """Python would flush on its way out, too late for a failure to set the exit code."""
+    """Flush standard output. Python's flush at exit is too late for a failure to set the code."""
     try:
         sys.stdout.flush()
     except OSError:
@@ -44,7 +47,7 @@ def _flush_results() -> None:
 
 
 def _discard(descriptor: int) -> None:
-    """What is still buffered goes nowhere, so that Python's own last flush cannot fail."""
+    """Send a stream to the null device, so that Python's own last flush cannot fail."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 

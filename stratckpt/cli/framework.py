@@ -100,7 +100,7 @@ def _debug_option(
         ),
     ] = False,
 ) -> None:
-    """typer makes options only from a function's signature."""
+    """Declare --debug. typer makes options only from a function's signature."""
 
 
 class _PlainValues:

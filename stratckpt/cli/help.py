@@ -60,7 +60,7 @@ def _name(parameter: Any) -> str:
 
 
 def _explanation(parameter: Any) -> str:
-    """Choices go here and not beside the flag, where a long list would have to be broken."""
+    """An option's help, with its choices. Beside the flag, a long list would have to be broken."""
     text: str = parameter.help or ""
     if not (choices := parameter.type_descriptor.choices):
         return text
@@ -70,7 +70,7 @@ def _explanation(parameter: Any) -> str:
 
 
 def _paragraph(text: str, width: int) -> list[str]:
-    """A paragraph in backticks is an example, which stays a valid shell command when wrapped."""
+    """Wrap a paragraph. One in backticks is an example, which stays a valid shell command."""
     if not (text.startswith("`stratckpt ") and text.endswith("`")):
         return _wrapped(text, width)
     first, *options = text.strip("`").split(" -")

@@ -38,7 +38,7 @@ class Resources(TypedDict):
 
 
 def option(name: str, help: str, panel: str | None = None, metavar: str | None = None) -> Any:
-    """`panel` is its heading on the help page. The page itself lists an enum's choices."""
+    """A typer option. `panel` is its heading on the help page, which lists an enum's choices."""
     return typer.Option(name, help=help, rich_help_panel=panel, metavar=metavar)
 
 

@@ -185,7 +185,10 @@ class Lineage:
 
 
 def _compare(a: Save, b: Save) -> int:
-    """A save too damaged to tell counts as the newest, so that it is tried and passed over."""
+    """Order two saves by position.
+
+    A save too damaged to tell counts as the newest, so that it is tried and passed over.
+    """
     if a.position and b.position:
         return a.position.compare(b.position)
     return (a.position is None) - (b.position is None)

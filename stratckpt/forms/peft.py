@@ -21,7 +21,7 @@ class Peft(Form):
         return False
 
     def recognises(self, path: Location) -> bool:
-        """transformers' Trainer leaves other files beside it, so only a whole model comes first."""
+        # transformers' Trainer leaves other files beside it, so only a whole model comes first.
         return (path / WEIGHTS).is_file() and not (path / "model.safetensors").is_file()
 
     def open(self, path: Location, reading: Reading) -> Checkpoint:
@@ -33,7 +33,7 @@ class Peft(Form):
         return Plan([Task(0, (OutputFile(WEIGHTS, contents),))])
 
     def occupants(self, root: Location, request: Request, plan: Plan) -> Occupants:
-        """transformers puts an adapter that it finds in a model's folder on top of the model."""
+        # transformers puts an adapter that it finds in a model's folder on top of the model.
         found = [WEIGHTS] if (root / WEIGHTS).is_file() else []
         if request.form not in self.names:
             return Occupants(others=found)

@@ -112,7 +112,7 @@ class RunFolder:
 
     @property
     def saves(self) -> list[Save]:
-        """Each form's, with the last launch's newest first."""
+        """The saves of each form, with the last launch's newest first."""
         return [
             chain.saves[stored]
             for chain in reversed(self.chains)
@@ -142,7 +142,7 @@ class Place:
 
     @property
     def folders(self) -> list[RunFolder]:
-        """The last launch's first, and then the copies."""
+        """The run folders: the last launch's first, and then the copies."""
         return [*reversed(self.launched.values()), self.by_hand, *reversed(self.copies.values())]
 
     def mirrors(self, other: "Place") -> bool:

@@ -37,7 +37,7 @@ _RANK_FOLDER = re.compile(r"rank_([0-9]{1,7})")
 
 
 class Ranks(Form):
-    """It reads both file formats, and writes the one that it is made with."""
+    """A folder for each rank. It reads both file formats, and writes `file_format`."""
 
     names = ("ckpt", "safetensors")
     title = "rank files"

@@ -22,7 +22,7 @@ class StepChoice(NamedTuple):
 
     @classmethod
     def of(cls, wanted: int | str) -> "StepChoice | None":
-        """None for any other text, which may be a save's own name."""
+        """Parse a step. None for any other text, which may be a save's own name."""
         found = _STEP_CHOICE.fullmatch(str(wanted))
         return cls(int(found[1]) if found[1] else None, int(found[2])) if found else None
 

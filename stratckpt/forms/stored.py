@@ -92,11 +92,11 @@ class StoredSave(ABC):
 
     @abstractmethod
     def read_position(self) -> Position:
-        """Read as little as will give it."""
+        """Read how far training had come, from as few bytes as will show it."""
 
     @cached_property
     def position(self) -> Position | None:
-        """None where it is too damaged to tell."""
+        """How far training had come. None where the save is too damaged to tell."""
         try:
             return self.read_position()
         except (FormatError, FileNotFoundError):
@@ -163,7 +163,7 @@ class Series:
     """Why none may be taken unless `--step` names it."""
 
     def finished(self) -> Iterator[StoredSave]:
-        """Those that the trainer has not given up or left unfinished, the newest first."""
+        """The saves that the trainer has not given up or left unfinished, the newest first."""
         return iter(self.saves)
 
 

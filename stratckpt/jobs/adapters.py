@@ -15,7 +15,7 @@ DEFAULT_RANK, DEFAULT_ALPHA = 8, 16
 
 
 def read_lora(config: Config, trainer: Trainer, *, is_legacy: bool) -> Lora | None:
-    """None for a job that has no LoRA adapters."""
+    """A job's LoRA adapters. None if it has none."""
     section = SECTIONS[trainer]
     settings = config.section(section)
     if not settings or (trainer == "graph" and settings.get("pet_type") != "lora"):
@@ -51,7 +51,7 @@ def keys_without_lora(config: Config, trainer: Trainer) -> dict[str, object]:
 
 
 def _strings(config: Config, key: str) -> tuple[str, ...]:
-    """MindFormers takes a lone string letter by letter, and so does this."""
+    """A key's list of strings. As in MindFormers, a lone string is taken letter by letter."""
     value = config.get(key, [])
     if not isinstance(value, list | str) or not all(isinstance(item, str) for item in value):
         raise config.bad_value(key, "a list of strings")

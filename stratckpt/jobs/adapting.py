@@ -170,7 +170,7 @@ def _step_keys(config: Config, old: GlobalBatch, new: GlobalBatch, to: Paralleli
 
 
 def _with_counts(callback: Any, count: int, pp: int) -> Any:
-    """The callback that balances the routers is not told the counts by the trainer."""
+    """Give the routers' balancing callback its micro-batch counts, which the trainer does not."""
     if not isinstance(callback, dict) or callback.get("type") != "TopkBiasBalanceCallback":
         return callback
     told = dict(callback)

@@ -98,7 +98,7 @@ class Config:
     def with_keys(
         self, changes: Mapping[str, object], follows: Callable[[Steps], bool] = lambda _: True
     ) -> "Config":
-        """The same with these values. Their aliases get them too, wherever `follows` holds."""
+        """This config with these values. Their aliases get them too, wherever `follows` holds."""
         wanted = {_steps(key): value for key, value in changes.items()}
         values = self._own_values
         for steps, value in wanted.items():

@@ -42,7 +42,7 @@ class Parallelism:
 
     @property
     def replicas(self) -> int:
-        """Of a weight that mp cuts."""
+        """How many ranks of a stage hold each shard of a weight that mp cuts."""
         return self.dp * self.cp
 
     @property
@@ -55,7 +55,7 @@ class Parallelism:
 
     @property
     def mesh(self) -> "Parallelism":
-        """Only what decides the cuts within a stage of the graph trainer."""
+        """Only the degrees that decide the cuts within a stage of the graph trainer."""
         return Parallelism(dp=self.replicas, mp=self.mp, ep=self.ep)
 
     @property
@@ -88,7 +88,7 @@ class Parallelism:
 
     @property
     def offset(self) -> Offset:
-        """As a YAML spells it."""
+        """The layers of each chunk, as a YAML's `offset` spells them."""
         share = len(self.layer_stages) // (self.pp * self.interleave)
         rows = [[count - share for count in counts] for counts in self.chunks]
         return 0 if not any(map(any, rows)) else rows[0] if len(rows) == 1 else rows
@@ -107,7 +107,7 @@ class Parallelism:
 
     @classmethod
     def from_json(cls, recorded: Mapping[str, Any]) -> "Parallelism | None":
-        """None for a record that this release cannot read."""
+        """The parallelism in a record. None if this release cannot read it."""
         try:
             found = cls(**{**recorded, "chunks": tuple(map(tuple, recorded["chunks"]))})
         except (KeyError, TypeError):
@@ -151,7 +151,7 @@ def offset_rows(offset: Any, pp: int, interleave: int) -> list[list[int]]:
 
 
 def offset_chunks(offset: Any, layers: int, pp: int, interleave: int) -> Chunks:
-    """Raises where MindFormers would.
+    """The layers of each chunk under an `offset`. Raises where MindFormers would.
 
     >>> offset_chunks([[0, 1], [0, -1]], 4, 2, 2)
     ((1, 2), (1, 0))

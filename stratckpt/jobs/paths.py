@@ -38,6 +38,9 @@ def _is_relative(text: str) -> bool:
 
 
 def _is_there(folder: str, name: str) -> bool:
-    """Megatron data is named by the start of its files' names, and other data by a pattern."""
+    """Whether a file in `folder` goes by `name`.
+
+    Megatron data is named by the start of its files' names, and other data by a pattern.
+    """
     patterns = glob.escape(name), f"{glob.escape(name)}.idx", name
     return any(next(glob.iglob(pattern, root_dir=folder), None) for pattern in patterns)  # noqa: PTH207

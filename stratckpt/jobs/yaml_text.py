@@ -49,7 +49,7 @@ class Node:
 
     @property
     def line(self) -> int:
-        """Counted from 0."""
+        """The line on which it starts, counted from 0."""
         return int(self.event.start_mark.line)
 
     @property

@@ -127,7 +127,7 @@ class Search:
         return first
 
     def _judge(self, new: Parallelism) -> Trial:
-        """A trial that has both its memory and an obstacle failed on memory."""
+        """Try one setting. A trial that has both its memory and an obstacle failed on memory."""
         batch = self._nearest_batch(new)
         size = batch.size if batch else self.batch
         if broken := next(obstacles(new, self.counts), None):
@@ -150,7 +150,10 @@ class Search:
         return Trial(new, size, memory)
 
     def can_launch_on(self, devices: int) -> bool:
-        """Only MindFormers' graph trainer is held to MindSpore's cluster sizes."""
+        """Whether the job can run on this many devices.
+
+        Only MindFormers' graph trainer is held to MindSpore's cluster sizes.
+        """
         is_mindformers = self.job or (self.deriver and self.deriver.inventory.model)
         return (
             is_cluster_size(devices) or self.space.own.trainer == "pynative" or not is_mindformers

@@ -97,7 +97,10 @@ class Launch:
         return replace(shown, layers=len(self.placed.parallelism.layer_stages) or None)
 
     def _require_any_cut_to_fit(self) -> None:
-        """A loader cuts whole tensors without moving rows, so rows per rank serve only mp 1."""
+        """Refuse fused rows that are grouped per rank, unless mp is known to be 1.
+
+        A loader cuts whole tensors without moving rows.
+        """
         per_rank = [name for name, order in self.viewed.origin.rows.orders.items() if order.ratio]
         is_mp_open = self.target.job is None and self.target.to is None
         if per_rank and (self.placed.parallelism.mp > 1 or is_mp_open):

@@ -17,7 +17,7 @@ from stratckpt.strategy.model import Strategy
 
 
 def read_outline(path: Location, reading: Reading | None = None) -> Outline:
-    """Of a strategy or a run. A run's faults are only a warning, so that it can be looked at."""
+    """The outline of a strategy or a run. A run's faults only warn, so that it can be looked at."""
     if str(path) == os.devnull:  # How git names the other side of a new file.
         return Outline(Strategy(path, {}))
     if not has_weights(path):

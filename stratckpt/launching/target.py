@@ -135,7 +135,10 @@ def _for_other_trainer(
 
 
 def _form(asked: FormName | None, job: Job | None, source: Checkpoint, origin: Origin) -> Form:
-    """The first of these decides: --as, the new job, the saved job and the source."""
+    """The output's form.
+
+    The first of these decides: --as, the new job, the saved job, the source.
+    """
     if asked:
         return form_named(asked)
     for one in (job, origin.job):

@@ -61,12 +61,12 @@ class Adapters:
 
     @property
     def alpha(self) -> float | None:
-        """None where it is unknown, or its sources disagree."""
+        """The adapters' alpha. None where it is unknown, or its sources disagree."""
         exact = next((one.value for one in self.alphas if not one.is_truncated), None)
         return exact if exact and all(one.allows(exact) for one in self.alphas) else None
 
     def require_alpha(self, stated: float | None, accepted: Collection[Risk]) -> float:
-        """`stated` is --lora-alpha."""
+        """The adapters' alpha, or an error if it is not settled. `stated` is --lora-alpha."""
         return settled_alpha(self.alphas, stated, self.where, accepted)
 
     def as_json(self) -> dict[str, Any]:

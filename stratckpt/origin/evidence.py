@@ -84,7 +84,10 @@ def evidence_of(outline: Outline, job: Job | None = None) -> Evidence:
 
 
 def optimizer_shards_in(strategy: Strategy) -> OptimizerShards:
-    """A size is recorded capped at each parameter's replicas, so the setting is the largest."""
+    """The optimizer shard size that a strategy shows.
+
+    Each entry's size is capped at its parameter's replicas, so the setting is the largest.
+    """
     specs = {spec for _, _, spec in strategy.entries() if spec.shard_size}
     sizes = {spec.shard_size for spec in specs if spec.layout.optimizer_shards > 1}
     return "off" if not sizes else "full" if ALL_REPLICAS in sizes else max(sizes)
@@ -141,7 +144,10 @@ def _by_axis_names(strategy: Strategy, staged: Parallelism) -> Parallelism:
 
 
 def _by_roles(layouts: Mapping[str, Layout], model: Model, staged: Parallelism) -> Evidence | None:
-    """mp is read from weights cut on dim 1, which the optimizer never cuts."""
+    """The degrees that the weights' roles show.
+
+    mp is read from weights cut on dim 1, which the optimizer never cuts.
+    """
     roles = {
         (weight, x) for name, x in layouts.items() if (weight := model.weight(name)) and x.ndim
     }

@@ -24,7 +24,10 @@ _MODEL_TOPIC = "model"
 
 @dataclass(frozen=True, kw_only=True)
 class Origin:
-    """A fact that nothing shows is None. A view maps one origin to another."""
+    """What saved a checkpoint: its trainer, job, degrees, model, optimizer and place in the data.
+
+    A fact that nothing shows is None. A view maps one origin to another.
+    """
 
     trainer: Trainer
     """The trainer whose names, shapes and counters the tensors have."""
@@ -59,7 +62,7 @@ class Origin:
         return has_state and self.position.has_started
 
     def showing(self, checkpoint: Checkpoint) -> "Origin":
-        """With the facts that tensors show, read again from those of a view."""
+        """This origin, with the facts that tensors show read again from a view's tensors."""
         optimizer = _optimizer_of(checkpoint, self.trainer)
         batch_size = self.position.batch_size
         return replace(
@@ -70,7 +73,7 @@ class Origin:
         )
 
     def as_json(self) -> dict[str, Any]:
-        """For an output's record, which `origin_of` reads."""
+        """The facts to keep in an output's record, which `origin_of` reads."""
         known = self.rows.as_json()
         if self.model:
             known[_MODEL_TOPIC] = remembered(self.model)
@@ -120,7 +123,7 @@ def _named(known: Collection[str], trainer: Trainer) -> Model | None:
 def _model(
     known: Collection[str], job: Job | None, record: Mapping[str, Any], trainer: Trainer
 ) -> tuple[Model | None, str]:
-    """With what shows it. No job saved tensors under Hugging Face's names."""
+    """The saved model, and what shows it. No job saved tensors under Hugging Face's names."""
     if huggingface.has_huggingface_names(known):
         return None, ""
     recorded = recalled(record.get(_MODEL_TOPIC), trainer)

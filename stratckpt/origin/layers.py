@@ -34,7 +34,10 @@ class Layers:
         return cls(positions, len(numbers))
 
     def chunks_in(self, strategy: Strategy) -> tuple[Chunks, bool]:
-        """With whether the second round runs back down the stages, as the head on stage 0 shows."""
+        """The layers of each chunk, and whether the second round runs back down the stages.
+
+        The head on stage 0 shows that it does.
+        """
         listed, pp = strategy.parameters, strategy.stage_count
         stage_of = {n: min(listed[name]) for name, n in self.positions.items() if name in listed}
         stages = [stage_of[layer] for layer in sorted(stage_of)]

@@ -22,14 +22,14 @@ class Optimizer:
 
     @classmethod
     def shown_by(cls, state: Collection[str]) -> "Optimizer | None":
-        """From the names of its state. None if there is no state."""
+        """The optimizer that the names of its state show. None if there is no state."""
         found = {name.removeprefix("optimizer.").partition(".")[0] for name in state}
         found -= {names.ACCUMULATOR, MASTER}
         return cls(frozenset(found), lags=found.issuperset(_FUSED)) if found else None
 
     @classmethod
     def of_job(cls, job: Job) -> "Optimizer | None":
-        """None where the job names no optimizer, or one whose state is not known."""
+        """A job's optimizer. None if it names none, or one whose state is not known."""
         config = job.config
         if (kind := config.get(keys.OPTIMIZER_TYPE)) not in _NAMED_AS_ADAM:
             return None

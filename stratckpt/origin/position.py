@@ -24,7 +24,7 @@ class Position:
     def of(
         cls, run: Checkpoint, trainer: Trainer, optimizer: Optimizer | None, job_batch: int | None
     ) -> "Position":
-        """`job_batch` stands in for a batch size that the save lacks."""
+        """A save's position, from its counters. `job_batch` stands in for a missing batch size."""
         step, batches = global_step(run), whole_number(run, "step_num")
         batch_size = whole_number(run, BATCH_SIZE) or job_batch
         has_started = run.step not in (None, Step(0, 0)) or bool(batches)
@@ -38,5 +38,5 @@ class Position:
 
 
 def global_step(run: Checkpoint) -> int | None:
-    """As the run stores it."""
+    """The global step as the run stores it."""
     return run.extras.get(GLOBAL_STEP, whole_number(run, GLOBAL_STEP))

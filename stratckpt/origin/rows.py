@@ -72,7 +72,7 @@ class RowOrders:
 
     @classmethod
     def default(cls, parameters: Iterable[str], model: Model | None) -> "RowOrders":
-        """For tensors that a view has just joined."""
+        """The fixed order, for tensors that a view has just joined."""
         order = RowOrder(FIXED, evidence="stratckpt joined it")
         return cls(dict.fromkeys(fused_among(parameters, model), order))
 
@@ -89,14 +89,14 @@ class RowOrders:
         )
 
     def cut_as(self, cuts: Mapping[str, Cuts]) -> "RowOrders":
-        """As a target that has these cuts, and states no order."""
+        """The orders of a target that has these cuts, and states no order."""
         return RowOrders({name: RowOrder(None, cuts[name]) for name in self.orders if name in cuts})
 
     def updated(self, other: "RowOrders") -> "RowOrders":
         return replace(self, orders={**self.orders, **other.orders})
 
     def of(self, name: str) -> RowOrder | None:
-        """None for a tensor that is not fused."""
+        """A tensor's row order. None if it is not fused."""
         return self.orders.get(names.parameter_of(name, self.orders) or name)
 
     def groups(self, name: str, default: int) -> int:
@@ -258,7 +258,10 @@ class _Options:
         return cls(globs)
 
     def ratio_of(self, name: str) -> Ratio | None:
-        """None if no option names the parameter. A bias and an adapter follow their weight."""
+        """The ratio that the options give a parameter. None if none names it.
+
+        A bias and an adapter follow their weight.
+        """
         if not self.globs:
             return None
         factor = Factor.named(name)

@@ -69,7 +69,7 @@ class Schedule:
         return self._loose_framing[contents]
 
     def steps(self) -> Iterator[Step]:
-        """In the order of the files' bytes, which suits both disks and uploads."""
+        """The steps in the order of the files' bytes, which suits both disks and uploads."""
         wanted = self._wanted()
         together: dict[object, list[Entry]] = {}
         for entry in wanted:

@@ -55,7 +55,7 @@ class Sheet(NamedTuple):
 def sheets(
     files: Sequence[OutputFile], numbers: Sequence[int], band_bytes: int, sheet_bytes: int
 ) -> Iterator[Sheet]:
-    """Those for the `files` with these `numbers`, which all have the same contents."""
+    """The sheets for the `files` with these `numbers`, which all have the same contents."""
     first = files[numbers[0]]
     contents = first.contents
     # A file's own checksum is summed tensor by tensor.

@@ -38,7 +38,10 @@ class _Demand(NamedTuple):
 
 
 class Sourcing:
-    """The work grows with the shards that overlap, and never with all pairs of ranks."""
+    """Finds the source files that each task reads.
+
+    The work grows with the shards that overlap, and never with all pairs of ranks.
+    """
 
     def __init__(self, source: Checkpoint) -> None:
         self._source = source

@@ -102,7 +102,10 @@ class Targeting:
         return next(iter(specs.values()), None)
 
     def _require_same_ids(self, name: str, target: LayoutSpec | None) -> None:
-        """Rows move by position, which is right only if each keeps the id that looks it up."""
+        """Refuse a target in which a row would be looked up by another id.
+
+        Rows move by position.
+        """
         source = self._source_spec(name)
         if _id_shifts(source) == _id_shifts(target):
             return
@@ -185,7 +188,7 @@ class Targeting:
 
 
 def _target_specs(lookup: LayoutLookup, name: str) -> Mapping[int, LayoutSpec]:
-    """Only a job that lists accumulators has them."""
+    """A tensor's entries in the target. Only a job that lists accumulators has them."""
     is_unwanted = names.is_accumulator(name) and name not in lookup.strategy.parameters
     return {} if is_unwanted else lookup.specs(name)
 

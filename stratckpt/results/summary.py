@@ -38,7 +38,7 @@ class TensorLayout:
 
     @property
     def parts(self) -> tuple[int, ...]:
-        """Per dim, with optimizer sharding."""
+        """The parts per dim, with optimizer sharding."""
         return tuple(n * self.optimizer_shards for n in self.cuts[:1]) + self.cuts[1:]
 
 

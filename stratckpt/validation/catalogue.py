@@ -32,7 +32,10 @@ FAMILIES = {
 
 
 def rules_matching(choices: Sequence[str]) -> list[Rule]:
-    """Each choice is a code, the start of one or a rule's name, or several with commas."""
+    """The rules that `choices` select.
+
+    Each choice is a code, the start of one or a rule's name, or several with commas.
+    """
     everything = sorted(RULES.values(), key=lambda r: (list(FAMILIES).index(r.code[:3]), r.code))
     chosen: set[Rule] = set()
     for word in ",".join([choices] if isinstance(choices, str) else choices).split(","):

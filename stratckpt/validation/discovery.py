@@ -67,7 +67,7 @@ def discover(paths: Sequence[Location], reading: Reading) -> list[Found]:
 
 
 def by_job(files: Iterable[Location]) -> list[tuple[Location, ...]]:
-    """Names that differ only in a rank's or a stage's number belong together."""
+    """Group files by job. Names that differ only in a rank's or a stage's number go together."""
     jobs: dict[tuple[Location, str], list[Location]] = defaultdict(list)
     for path in files:
         masked, count = _RANK_OR_STAGE.subn("*", path.stem)
@@ -93,7 +93,10 @@ def _walk(folder: Location, reading: Reading, above: frozenset[Location]) -> Ite
 
 
 def _looks_like_a_job(path: Location) -> bool:
-    """By its text, so that a job with a syntax error is found, and other YAML is never parsed."""
+    """Whether a YAML's text has a job's keys.
+
+    It is not parsed, so a job with a syntax error is found, and other YAML is left alone.
+    """
     data = path.read(_LARGEST_FOUND_YAML) if path.is_file() else None
     keys = set(_TOP_LEVEL_KEY.findall((data or b"").decode("utf-8-sig", "replace")))
     return any(wanted <= keys for wanted in _KEYS_OF_JOBS)

@@ -49,7 +49,7 @@ class Checks(Generic[Subject]):
     def rule(
         self, code: str, severity: Severity = ERROR
     ) -> Callable[[Check[Subject]], Check[Subject]]:
-        """The function's name names the rule, and its docstring explains it to users."""
+        """Register a check. Its name names the rule, and its docstring explains it to users."""
 
         def add(check: Check[Subject]) -> Check[Subject]:
             name = check.__name__.replace("_", "-")

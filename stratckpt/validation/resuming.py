@@ -16,7 +16,10 @@ from stratckpt.validation.registry import finding_for
 def resume_findings(
     job: Job, run: Location, source: Outline, reading: Reading, devices: int | None
 ) -> Iterator[Finding]:
-    """`source` is the save that `run` gives. Both it and the job have passed their own rules."""
+    """What would go wrong if `job` resumed from `run`.
+
+    `source` is the save that `run` gives. Both it and the job have passed their own rules.
+    """
     origin = origin_of(source, reading, saved_job(run, source, reading))
     problems = fit(source, origin, job, resumes=origin.resumes)
     if not (origin.job or origin.model):

@@ -158,7 +158,7 @@ class Validator:
         yield from self._contents(checkpoint)
 
     def _is_in_a_run(self, file: Location) -> bool:
-        """In its folder, or in a rank folder of it."""
+        """Whether a file is in a run's folder, or in one of its rank folders."""
         own, *above = file.absolute().parents
         return is_run(own, self.reading) or any(saved_ranks(folder) for folder in above[:1])
 

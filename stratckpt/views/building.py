@@ -40,7 +40,7 @@ def sliced(tensor: Tensor, box: Box) -> View:
 
 
 def resized(tensor: Tensor, rows: int) -> View:
-    """With rows dropped from the end, or rows of zeros added there."""
+    """`tensor` with rows dropped from the end, or rows of zeros added there."""
     kept = Box.whole(tensor.shape).with_rows(0, min(rows, tensor.shape[0]))
     return replace(sliced(tensor, kept), shape=(rows, *tensor.shape[1:]))
 
@@ -63,7 +63,7 @@ def split(
 
 
 def joined(name: str, segments: Sequence[Tensor], *, dim: int = 0, groups: int = 1) -> View:
-    """Along `dim`, as `groups` groups that each hold an equal share of every segment.
+    """Join segments along `dim`, as `groups` groups that each hold an equal share of every one.
 
     With one group that is `qqqq kk`, and with two it is `qq k qq k`.
     """
@@ -85,7 +85,7 @@ def joined(name: str, segments: Sequence[Tensor], *, dim: int = 0, groups: int =
 
 
 def permuted(tensor: Tensor, axes: Sequence[int | None]) -> View:
-    """With these dims of `tensor`. None adds a dim of length 1, and such a dim may be left out."""
+    """`tensor` with its dims in this order. None adds a dim of length 1; one may be left out."""
 
     def picked(values: Sequence[int], new: int) -> tuple[int, ...]:
         return tuple(new if axis is None else values[axis] for axis in axes)
@@ -107,7 +107,7 @@ def transposed(matrix: Tensor) -> View:
 
 
 def cast(tensor: Tensor, dtype: DType) -> Tensor:
-    """Rounded to nearest, ties to even. Reading it raises where a finite value would overflow.
+    """Cast to nearest, ties to even. Reading it raises where a finite value would overflow.
 
     The result of arithmetic is rounded straight to `dtype`, and not to its own type first.
     """
@@ -163,7 +163,7 @@ def plus_product(base: Tensor, left: Tensor, right: Tensor, scale: float) -> Com
 
 
 def with_row_lengths(matrix: Tensor, lengths: Tensor) -> Computed:
-    """With each row scaled to the Euclidean length that the vector `lengths` gives for it."""
+    """`matrix` with each row scaled to the Euclidean length that the vector `lengths` gives."""
     from stratckpt.checkpoint.operations.lowrank import ScaleRows
 
     return _computed(ScaleRows(), [_unrounded(matrix), lengths], matrix.dtype)
@@ -190,7 +190,7 @@ def dequantized(matrix: Tensor, scale: Scale, dtype: DType) -> View:
 
 
 def quantized(matrix: Tensor, block: Shape, scales_name: str) -> tuple[Computed, Computed]:
-    """As FP8, and the float32 scales that `dequantized` takes with it."""
+    """`matrix` as FP8, and the float32 scales that `dequantized` takes with it."""
     from stratckpt.checkpoint.operations.blocks import FP8, BlockScales, Quantize
 
     inputs = [_unrounded(matrix)]
@@ -220,7 +220,7 @@ def _is_arithmetic(tensor: Tensor) -> bool:
 
 
 def _unrounded(tensor: Tensor) -> Tensor:
-    """For further arithmetic: a result stays in float32, so that a chain of them rounds once."""
+    """`tensor` as an input of arithmetic: a result stays in float32, so a chain rounds once."""
     is_narrow = tensor.dtype.size < _FLOAT32.size
     return cast(tensor, _FLOAT32) if is_narrow and _is_arithmetic(tensor) else tensor
 

@@ -44,7 +44,7 @@ def new_names(source: Checkpoint, edits: Edits) -> dict[str, str]:
             names.require_match(glob, everything, option)
 
     def leader(name: str) -> str:
-        """Optimizer state and FP8 scales go wherever their parameter goes."""
+        """The parameter that a tensor follows, as optimizer state and FP8 scales do."""
         scaled = name.removesuffix(SCALE_SUFFIX)
         return scaled if scaled != name and scaled in parameters else source.parameter_of(name)
 
@@ -72,7 +72,7 @@ def new_names(source: Checkpoint, edits: Edits) -> dict[str, str]:
 
 
 def with_names(source: Checkpoint, new: Mapping[str, str]) -> Checkpoint:
-    """With only the tensors in `new`, under their names there. The strategy follows."""
+    """`source` with only the tensors in `new`, under their names there. The strategy follows."""
     kept = ((new[name], tensor) for name, tensor in source.tensors.items() if name in new)
     return replace(
         source,
@@ -83,7 +83,7 @@ def with_names(source: Checkpoint, new: Mapping[str, str]) -> Checkpoint:
 
 
 def cast(source: Checkpoint, dtype: str, model: Model | None) -> Checkpoint:
-    """Floating-point weights only, and not those that the model keeps in float32."""
+    """Cast the floating-point weights, except those that the model keeps in float32."""
     tensors = dict(source.tensors)
     if scales := [name for name in tensors if name.endswith(SCALE_SUFFIX)]:
         raise StratckptError(

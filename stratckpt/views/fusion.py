@@ -16,7 +16,7 @@ from stratckpt.views.viewed import Viewed
 
 
 def regrouped(viewed: Viewed, wanted: RowOrders, model: Model | None = None) -> Viewed:
-    """With fused rows as `wanted` has them. A ratio that it leaves unknown stays the source's.
+    """Move fused rows into the `wanted` order. A ratio that it leaves unknown stays the source's.
 
     `model` gives the number of groups in the fixed order, if the origin has no model.
     """

@@ -35,7 +35,10 @@ def respelt_from(origin: Origin, wanted: Model) -> Model | None:
 
 
 def translated(viewed: Viewed, wanted: Model, dtype: str | None) -> Viewed:
-    """Optimizer state moves with its parameter. Tensors of no known role stay as they are."""
+    """The tensors under the names and shapes of `wanted`.
+
+    Optimizer state moves with its parameter. Tensors of no known role stay as they are.
+    """
     source, rows = viewed.checkpoint, viewed.origin.rows
     if not (saved := respelt_from(viewed.origin, wanted)):
         return viewed
@@ -71,7 +74,10 @@ def translated(viewed: Viewed, wanted: Model, dtype: str | None) -> Viewed:
 def _respelt(
     tensors: Mapping[str, Tensor], saved: Model, wanted: Model, rows: RowOrders
 ) -> dict[str, Tensor]:
-    """Two spellings of a parameter are matched by the Hugging Face tensors that they join."""
+    """`tensors` as `wanted` spells them.
+
+    Two spellings of a parameter are matched by the Hugging Face tensors that they join.
+    """
     old = saved.require_parameters()
     new = {tuple(segments_of(p, wanted)): p for p in wanted.require_parameters().values()}
     result: dict[str, Tensor] = {}
@@ -104,7 +110,10 @@ def _settle_masters(
     dtype: str | None,
     source: Checkpoint,
 ) -> None:
-    """Only the pynative trainer keeps a float32 master of each 16-bit weight."""
+    """Fit the master weights to the new trainer.
+
+    Only the pynative trainer keeps a float32 master of each 16-bit weight.
+    """
     weights = by_prefix.get("", {})
     if (saved.trainer, wanted.trainer) == ("pynative", "graph") and _MASTER in by_prefix:
         is_narrow = any(one.dtype != "float32" for one in wanted.require_parameters().values())

@@ -37,7 +37,7 @@ class Trainee(NamedTuple):
 
 
 def resumed_by(viewed: Viewed, trainee: Trainee, skipped: int) -> tuple[Viewed, int]:
-    """With the names and counters that `trainee` resumes from. Loaders skip other names.
+    """`viewed` with the names and counters that `trainee` resumes from. Loaders skip other names.
 
     `skipped` is how many samples the data is ahead of the steps. The pynative trainer counts
     samples, so they go into its counter. For the graph trainer they are returned, for its YAML.
@@ -65,7 +65,7 @@ def resumed_by(viewed: Viewed, trainee: Trainee, skipped: int) -> tuple[Viewed, 
 def with_epochs(
     viewed: Viewed, template: Job | None, job: Job, accepted: Collection[Risk]
 ) -> Viewed:
-    """With `epoch_num` as `job`, which was made from `template`, counts it.
+    """`viewed` with `epoch_num` as `job`, which was made from `template`, counts it.
 
     In sink mode the graph trainer takes each run of sunk steps for an epoch, and otherwise each
     pass over the data. It trains for the epochs that are left.
@@ -98,7 +98,7 @@ def with_epochs(
 
 
 def with_needed_counters(viewed: Viewed, needed: Collection[str], job: Job | None) -> Viewed:
-    """With those of the `needed` counters that the save lacks and a job, or its types, show."""
+    """Add the `needed` counters that the save lacks, where a job or the save's types show them."""
     run, origin = viewed.checkpoint, viewed.origin
     lacked = set(needed) - run.tensors.keys()
     if not lacked or run.tensors.keys().isdisjoint(COUNTERS):
@@ -112,7 +112,7 @@ def with_needed_counters(viewed: Viewed, needed: Collection[str], job: Job | Non
 
 
 def with_buffers_of(viewed: Viewed, target: Strategy) -> Viewed:
-    """With the tensors that are not trained as `target` has them.
+    """`viewed` with its untrained tensors as `target` has them.
 
     Counts and statistics that the source lacks get the value that they start each step with. The
     pynative trainer gives some buffers no layout.
@@ -138,7 +138,10 @@ def _sunk_steps(job: Job) -> int:
 
 
 def _loss_scale(run: Checkpoint, job: Job | None) -> float | None:
-    """The job's own. Without one, only float16 needs its loss scaled."""
+    """The job's loss scale, or else 1. None for float16 weights, unless the job is pynative.
+
+    Only float16 needs its loss scaled.
+    """
     stated = job.config.get(_SCALER) if job else None
     stated = stated.get("loss_scale_value") if isinstance(stated, Mapping) else stated
     if isinstance(stated, int | float):
@@ -156,7 +159,7 @@ def _with_prefixes(run: Checkpoint, prefixes: dict[str, str]) -> Checkpoint:
 
 
 def _with_counters(run: Checkpoint, values: dict[str, int]) -> Checkpoint:
-    """With these counters of the graph trainer, and without the pynative trainer's."""
+    """`run` with these counters of the graph trainer, and without the pynative trainer's."""
     counters = {name: counter_tensor(name, value) for name, value in values.items()}
     extras = {name: n for name, n in run.extras.items() if name not in (SAMPLES, GLOBAL_STEP)}
     return replace(run, tensors={**run.tensors, **counters}, extras=extras)
@@ -165,7 +168,10 @@ def _with_counters(run: Checkpoint, values: dict[str, int]) -> Checkpoint:
 def _counted_for_pynative(
     run: Checkpoint, step: int, samples: int | None, *, lags: bool
 ) -> Checkpoint:
-    """common.json has the steps done, and a listed tensor has the optimizer's own count."""
+    """`run` with the pynative trainer's counters.
+
+    common.json has the steps done, and a listed tensor has the optimizer's own count.
+    """
     stored = counter_tensor(GLOBAL_STEP, step - lags)
     if not lags:
         stored = replace(stored, dtype=BY_NAME["Int64"], content=step.to_bytes(8, "little"))

@@ -23,7 +23,7 @@ class Viewed:
     """What a job's model section must state to take them up."""
 
     def showing(self, checkpoint: Checkpoint, **facts: Any) -> "Viewed":
-        """With other tensors. `facts` are the fields of `Origin` that tensors do not show."""
+        """This with other tensors. `facts` are the fields of `Origin` that tensors do not show."""
         origin = replace(self.origin, **facts).showing(checkpoint)
         return replace(self, checkpoint=checkpoint, origin=origin)
 

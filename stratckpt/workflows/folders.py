@@ -33,7 +33,7 @@ def write_folder(
     execution: Execution,
     setting: Setting = WHOLE,
 ) -> Resharded:
-    """`source` is the run as it was opened, which is what gets checked."""
+    """Write a plan's folder. `source` is the run as it was opened, which is what gets checked."""
     assignment = request.assignment
     note_strings(request.source.strings, request.form)
     plan = replace(plan, unseen_stages=[n for n, names in assignment.unseen.items() if names])
@@ -105,7 +105,7 @@ def _own_tasks(plan: Plan, ranks: Collection[int] | None) -> Sequence[Task]:
 
 
 def _require_in_view(request: Request, own: Sequence[Task]) -> None:
-    """On a machine that sees only some ranks' files, what it cannot see must not matter."""
+    """Raise if this machine sees only some ranks' files, and its tasks may need the others."""
     source, strategy = request.source, request.source.strategy
     if not form_named(request.form).needs_every_tensor:
         request.assignment.require_in_view(source, {task.stage for task in own})

@@ -110,7 +110,7 @@ def _refuse_weights(sources: Sequence[Location], output: Location, asked: str | 
 
 
 def _require_every_rank(strategy: Strategy, folder: Location) -> None:
-    """A run's rank folders show a last stage whose strategy file is missing."""
+    """Raise if a run's rank folders show a last stage whose strategy file is missing."""
     beside = folder.absolute().parent if folder.name == STRATEGY_FOLDER else folder
     ranks = saved_ranks(beside)
     if ranks and max(ranks) >= strategy.devices:

@@ -102,7 +102,7 @@ class _Commit:
         return files
 
     def _at_head(self, job: Sequence[Location]) -> Iterator[StrategyFile]:
-        """The ranks of a stage have equal files, so each distinct one is read once."""
+        """A job's strategy files in HEAD. A stage's ranks have equal files, which are read once."""
         names = {path.name: path for path in job}
         folder = str(job[0].parent)
         blobs: dict[bytes, Location] = {}
@@ -119,7 +119,10 @@ class _Commit:
 
 
 def _lost_last_stages(before: Strategy, after: Strategy) -> Iterator[Problem]:
-    """A stage is not lost if its parameters have moved, as they do when pp is lowered."""
+    """The last stages that HEAD has and the commit lacks.
+
+    A stage is not lost if its parameters have moved, as they do when pp is lowered.
+    """
     for number, stage in before.stages.items():
         own = [name for name in stage.parameters if len(before.parameters[name]) == 1]
         if number >= after.stage_count and own and after.parameters.keys().isdisjoint(own):

@@ -49,7 +49,7 @@ class Prepared:
     """None for an output that no job of MindFormers is to load."""
 
     def for_job(self, job: Job | None) -> "Prepared":
-        """With the counters that depend on the keys of the job as it is written."""
+        """This with the counters that depend on the keys of the job as it is written."""
         if not (job and self.launch):
             return self
         viewed = training.with_epochs(self.viewed, self.target.job, job, self.launch.accepted)
@@ -76,7 +76,10 @@ class Prepared:
 
 
 def prepare(source: Checkpoint, viewed: Viewed, reading: Reading, writing: Writing) -> Prepared:
-    """`viewed` is `source` with its origin, after any arithmetic."""
+    """Work out the tensors and layouts to write.
+
+    `viewed` is `source` with its origin, after any arithmetic.
+    """
     target = Target.of(viewed, writing, reading.accepted)
     if target.form.is_model_folder:
         return _as_model_folder(source, viewed, target, reading, writing)
@@ -129,7 +132,7 @@ def _is_model_to_import(run: Checkpoint, target: Target) -> bool:
 
 
 def _as_model_of(viewed: Viewed, target: Target) -> Viewed:
-    """With the new job's model as the origin's, where the source's was unknown or is overruled."""
+    """`viewed` with the new job's model, where the source's was unknown or is overruled."""
     saved = viewed.origin.model
     model = target.job.model if target.job and target.has_own_job else None
     if not model or (saved and not differences(model, saved)):

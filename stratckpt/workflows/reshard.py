@@ -23,7 +23,7 @@ _A_COPY = "COPY_ON_A_DISK"
 def reshard(
     run: Location, output: Location | None, reading: Reading, writing: Writing, execution: Execution
 ) -> Resharded:
-    """A dry run needs no output."""
+    """Open a run, prepare it for its target, and write it. A dry run needs no output."""
     if not (writing.has_target or reading.names):
         raise StratckptError(
             "there is no target", hint="give --to JOB, degrees such as --mp 2, or --as"

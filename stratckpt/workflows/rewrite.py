@@ -73,7 +73,7 @@ def rewrite_job(job: Job, output: Location, change: Change, *, force: bool) -> W
 
 
 def _own_devices(job: Job, change: Change) -> int:
-    """A pynative job does not state its dp, so it is taken to have the new job's."""
+    """The old job's devices. A pynative job states no dp, so it is taken to have the new job's."""
     if job.trainer == "graph":
         return job.stated.devices
     if change.degrees.dp:

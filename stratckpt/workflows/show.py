@@ -61,7 +61,7 @@ def summarise(source: Described, path: Location, glob: str | None, rank: int | N
 
 
 def _value(checkpoint: Checkpoint, name: str) -> float | str | None:
-    """JSON has no infinity or NaN, so those are text."""
+    """A counter's or a string's value. JSON has no infinity or NaN, so those are text."""
     if name not in checkpoint.tensors:
         return checkpoint.strings[name]
     value = read_counter(checkpoint, name)

@@ -45,7 +45,7 @@ class RunTensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """bfloat16 and the 8-bit floats are ml_dtypes'. Packed types appear as their bytes."""
+        """Its numpy type. bfloat16 and FP8 are ml_dtypes'. Packed types appear as their bytes."""
         own = self._tensor.dtype
         return np.dtype(bool if own.code == "BOOL" else numbers.number_type(own))
 
@@ -59,7 +59,7 @@ class RunTensor:
 
     @as_stratckpt_error()
     def __getitem__(self, index: Any) -> Array:
-        """Integers, slices with any step, None and one `...`. Only those bytes are read."""
+        """Read only what `index` picks: integers, slices with any step, None and one `...`."""
         entries = self._expanded(index if isinstance(index, tuple) else (index,))
         picks = [
             range(length)[entry if isinstance(entry, slice) else operator.index(entry)]
@@ -87,7 +87,10 @@ class RunTensor:
         return [*entries[:at], *[slice(None)] * (len(self.shape) - given), *entries[at + 1 :]]
 
     def _fill(self, reader: Reader, out: Array, spans: list[range]) -> None:
-        """A dim whose step skips much is read an index at a time, and any other as one box."""
+        """Read `spans` into `out`.
+
+        A dim whose step skips much is read an index at a time, and any other as one box.
+        """
         shape, size = self.shape, self._tensor.dtype.size
         choices = []
         for dim, span in enumerate(spans):
@@ -138,7 +141,7 @@ class Run(Mapping[str, RunTensor]):
 
     @as_stratckpt_error()
     def __getitem__(self, name: str) -> RunTensor:
-        """The first time, a sample of its replicas is checked against the strategy."""
+        """A tensor. The first time, a sample of its replicas is checked against the strategy."""
         tensor = self._tensors[name]
         if name not in self._checked:
             saved = [self._checkpoint.tensors[stored.name] for stored in tensor.stored]
@@ -149,7 +152,7 @@ class Run(Mapping[str, RunTensor]):
 
     @property
     def step(self) -> str | None:
-        """As EPOCH_STEP."""
+        """The save's step, as EPOCH_STEP."""
         return str(self._checkpoint.step) if self._checkpoint.step else None
 
     def close(self) -> None:

@@ -42,7 +42,7 @@ def opened(path: Location, reading: Reading, *, in_part: bool = False) -> tuple[
 
 
 def chosen(viewed: Viewed, edits: Edits) -> Viewed:
-    """After --include, --exclude and --rename."""
+    """`viewed` after --include, --exclude and --rename."""
     if not (edits.include or edits.exclude or edits.rename):
         return viewed
     new = editing.new_names(viewed.checkpoint, edits)
@@ -51,7 +51,7 @@ def chosen(viewed: Viewed, edits: Edits) -> Viewed:
 
 
 def view(viewed: Viewed, reading: Reading, edits: Edits, job: Job | None = None) -> Viewed:
-    """Under the names of `job`, the one that is to load them; or else under the source's."""
+    """The edited tensors, under the names of `job`, which is to load them, or else the source's."""
     viewed = chosen(viewed, edits)
     wanted = job.model_among(viewed.checkpoint.names) if job else None
     if is_import := huggingface.is_import(viewed, reading, job):
@@ -96,7 +96,10 @@ def _first_view(source: Checkpoint, outline: Outline, reading: Reading, job: Job
 
 
 def _require_fixed_order(rows: RowOrders, job: Job) -> None:
-    """A legacy job cannot state that it groups rows per rank. Only its release decides that."""
+    """Refuse fused rows that are grouped per rank.
+
+    A legacy job cannot state that it groups rows per rank. Only its release decides that.
+    """
     if per_rank := [name for name, order in rows.orders.items() if order.ratio]:
         raise StratckptError(
             f"the rows of {patterns_of(per_rank)} are grouped per rank, and the job does not show "

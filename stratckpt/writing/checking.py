@@ -21,7 +21,10 @@ from stratckpt.writing.runners import Runner
 
 
 class SourceChecks:
-    """Each method raises if the source fails. Workers that keep `samples` put some checks off."""
+    """The checks of a write's source. Each method raises if the source fails.
+
+    Workers that keep `samples` put some checks off.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class SourceChecks:
         self._recorded = {file: crc for one in inputs for file, crc in recorded_crcs(one).items()}
 
     def vouched(self, files: Iterable[WeightFile]) -> list[WeightFile]:
-        """Those that have a checksum to verify: their own, or one in the source's record."""
+        """The files that have a checksum to verify: their own, or one in the source's record."""
         summed = (f for f in files if f.index.checksum is not None or f in self._recorded)
         return list(summed) if self._reading.verify else []
 
@@ -82,7 +85,10 @@ class SourceChecks:
 
     @contextmanager
     def _blaming_checksums(self, files: Collection[WeightFile]) -> Iterator[None]:
-        """Where samples disagree, a file that fails its checksum is the better explanation."""
+        """On a problem within this, verify the files' checksums.
+
+        Where samples disagree, a file that fails its checksum is the better explanation.
+        """
         try:
             yield
         except ProblemError:

@@ -11,7 +11,7 @@ from stratckpt.storage.location import Location
 
 
 def last_documents(plan: Plan) -> list[str]:
-    """Those that come after all else, so that a node may launch as soon as it sees one."""
+    """The documents that are written last, so that a node may launch as soon as it sees one."""
     return sorted({*plan.advisory, JOB_FILE} & plan.documents.keys())
 
 

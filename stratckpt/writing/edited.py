@@ -61,5 +61,5 @@ def keep_copies(
 
 
 def _read(path: Location) -> bytes:
-    """Not through `Location.read`, which would make it one of the command's inputs."""
+    """Read a document without `Location.read`, which would make it one of the command's inputs."""
     return path.store.read(path.path, MAX_DOCUMENT_BYTES) or b""

@@ -28,7 +28,7 @@ def identity_of(source: Checkpoint, plan: Plan) -> Identity:
 
 
 def _source_facts(source: Checkpoint) -> dict[str, str]:
-    """Each file by its header, its checksum and a sample of its bytes."""
+    """A digest of each file: of its header, its checksum and a sample of its bytes."""
     files = list(source.files)
     tables = {id(file.index.tensors): file.index.tensors for file in files}
     digests = {

@@ -41,7 +41,7 @@ class Runner(Protocol):
         """Do `work` on each item. Returns the results but None, in the items' order."""
 
     def write(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, BatchResult]]:
-        """Each batch as it is finished."""
+        """Write batches, and yield each as it is finished."""
 
 
 @contextmanager

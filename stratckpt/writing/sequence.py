@@ -129,7 +129,7 @@ class _Writer:
         return tasks
 
     def _workers(self) -> Workers:
-        """They keep samples where the source is remote, and the copy runs in this process."""
+        """The workers. They keep samples if the source is remote and this process does the copy."""
         paths = [one.path for one in self._source.inputs]
         workers = self._execution.workers.near(*paths, self._output.root)
         is_sampled = self._reading.replicas == "sample" and self._execution.scheduler is None

@@ -32,7 +32,10 @@ class NonFinite(NamedTuple):
     def problem(
         self, allowed: Container[WeightFile] | None = None, *, is_counted: bool = False
     ) -> Problem:
-        """It names the file that was read. `is_counted` if `elements` counts the whole tensor's."""
+        """The problem to report, which names the file that was read.
+
+        `is_counted` says that `elements` counts those of the whole tensor.
+        """
         origins = self.tensor.origins(Box(self.first, tuple(at + 1 for at in self.first)))
         files = (
             copy.file.path
@@ -75,7 +78,7 @@ def non_finite_problems(
 def _scan(
     checkpoint: Checkpoint, workers: Workers, progress: Progress, *, stops_early: bool
 ) -> list[NonFinite]:
-    """Reads the first copy of each shard."""
+    """Find NaNs and infinities in the first copy of each shard."""
     tensors = [
         tensor.from_first_copies()
         for tensor in checkpoint.tensors.values()
@@ -104,6 +107,6 @@ def _scan(
 
 
 def _shards(tensor: Tensor) -> Iterator[Box]:
-    """A band that lies within one shard is read without a copy in memory."""
+    """The boxes of a tensor's shards. A band within one shard is read without a copy in memory."""
     layout = tensor.placements[0].layout
     return map(layout.grid(tensor.shape).box, range(layout.shards))

@@ -64,7 +64,7 @@ def sampled_shards(tensor: Tensor) -> tuple[Copy, ...]:
 
 
 def _a_few_of_each_placement(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Tensors that are stored alike were cut alike, so a few of them speak for the rest."""
+    """The first few tensors of each placement. The rest are stored alike, so were cut alike."""
     seen: Counter[Placement] = Counter()
     for tensor in tensors:
         seen[tensor.placements[0]] += 1

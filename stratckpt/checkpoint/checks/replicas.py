@@ -26,7 +26,7 @@ Replica = Sequence[tuple[Box, Copy]]
 
 
 class ReplicaCheck:
-    """It is shared by the threads of one pass over the source."""
+    """Compares shards with their replicas. The threads of one pass over the source share it."""
 
     def __init__(self, vouched: Container[WeightFile]) -> None:
         """`vouched` are the files whose checksums will be verified. They need no comparing."""

@@ -21,7 +21,10 @@ class UnlistedSlices:
     checkpoint: Checkpoint
 
     def problem(self, reader: Reader, tensor: Tensor) -> Problem | None:
-        """Whether a tensor with equal copies may be a slice. Only a constant one can be."""
+        """The problem of a tensor whose equal copies may be slices.
+
+        Only a constant one's can be.
+        """
         if not (sibling := self.cut_sibling(tensor)):
             return None
         copies = tensor.placements[0].copies[0]

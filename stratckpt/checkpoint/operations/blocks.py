@@ -92,7 +92,7 @@ class Dequantize(_Blockwise):
 
 @dataclass(frozen=True)
 class DequantizeFp4(Dequantize):
-    """The same from bytes that each hold two E2M1 values, the low nibble first."""
+    """Like `Dequantize`, from bytes that each hold two E2M1 values, the low nibble first."""
 
     code = "dequantize fp4"
     values_per_byte = 2
@@ -112,11 +112,11 @@ class _Quantizing(_Blockwise):
         return self.block, matrix.shared_read or matrix
 
     def _rows_of_blocks(self, matrix: Tensor, nbytes: int) -> int:
-        """How many a band takes: at least one, since a block is no use in parts."""
+        """How many rows of blocks a band takes: at least one, since a block is no use in parts."""
         return max(1, nbytes // (self.block[0] * max(matrix.shape[1], 1) * matrix.widest_element))
 
     def _scales(self, matrix: Operand) -> Array:
-        """Of whole blocks: the largest magnitude / 448, or 1 where all are zero."""
+        """The scales of whole blocks: the largest magnitude / 448, or 1 where all are zero."""
         (height, width), (rows, columns) = self.block, matrix.bits.shape
         # Without their signs, floats are in the order of their bit patterns, with NaNs last.
         # Negative ones are the largest as unsigned integers, and positive ones as signed.

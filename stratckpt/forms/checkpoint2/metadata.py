@@ -164,7 +164,7 @@ class Metadata:
 
 
 def storage_keys(name: str, shards: int) -> Iterator[str]:
-    """MindFormers keys each shard by a Python tuple's text.
+    """The keys of a tensor's shards. MindFormers keys each shard by a Python tuple's text.
 
     >>> list(storage_keys("w", 2))
     ["('w', (0,))", "('w', (1,))"]

@@ -62,7 +62,10 @@ def unfit_for_context_parallelism(launch: Launch) -> Iterator[Unmet]:
 
 
 def _flash_attention(launch: Launch) -> Iterator[Unmet]:
-    """The graph trainer looks for it in the YAML itself, even where it is the model's default."""
+    """Require `use_flash_attention`, which cp needs.
+
+    The graph trainer looks for it in the YAML itself, even where it is the model's default.
+    """
     key, stated = launch.model_key("use_flash_attention"), launch.option("use_flash_attention")
     is_on = launch.is_current if stated is None else stated
     if not is_on or (launch.is_graph and not launch.config.get(key)):

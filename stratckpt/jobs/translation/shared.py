@@ -54,7 +54,7 @@ def loader_keys(carrier: Carrier, key: str) -> dict[str, Any]:
 
 
 def names_data(loader: dict[str, Any]) -> bool:
-    """False for a job whose data is given in code."""
+    """Whether the loader's section names the data. Some jobs give their data in code."""
     return bool(loader.keys() - {"type"})
 
 
@@ -63,7 +63,7 @@ def is_shuffled(loader: dict[str, Any]) -> bool:
 
 
 def steps_per_epoch(loader: dict[str, Any], batch_size: int) -> int | None:
-    """None unless the YAML shows the size of the data, as it does for Megatron's."""
+    """An epoch's steps. None unless the YAML shows the data's size, as it does for Megatron's."""
     sizes = loader.get("sizes")
     if loader.get("type") == table.MEGATRON and isinstance(sizes, list) and sizes:
         return (sizes[0] // batch_size or None) if type(sizes[0]) is int else None

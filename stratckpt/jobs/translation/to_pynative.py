@@ -113,7 +113,7 @@ def _data(carrier: Carrier) -> dict[str, Any]:
 
 
 def _schedule(carrier: Carrier, loader: dict[str, Any], batch_size: int) -> None:
-    """The pynative trainer has one length, for both the run and its schedule."""
+    """Carry over the schedule. The pynative trainer has one length for both it and the run."""
     config = carrier.job.config
     schedule = carrier.take_section("lr_schedule") or dict(_SCHEDULE)
     schedule.pop("total_steps", None)

@@ -26,7 +26,10 @@ _RESHARD = "`stratckpt reshard RUN --to JOB` writes a copy that it loads, and it
 
 
 def misfits(source: Outline, origin: Origin, job: Job, new: Parallelism) -> Iterator[Problem]:
-    """`new` is the job's parallelism. Ask `fit` first: this takes the model to be the source's."""
+    """The ways in which `job` would not load the save, or not train on as before.
+
+    `new` is the job's parallelism. Ask `fit` first: this takes the model to be the source's.
+    """
     run = source.checkpoint
     assert run
     yield from _not_loaded(run, origin, job)

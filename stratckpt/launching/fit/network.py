@@ -75,7 +75,7 @@ def _parameters(source: Outline) -> dict[str, Shape | None]:
 
 
 def _expected(model: Model) -> dict[str, Parameter]:
-    """Empty unless the job gives its model in full."""
+    """The job's parameters. Empty unless it gives its model in full."""
     return (model.parameters() or {}) if model.has_default_sizes else {}
 
 
@@ -100,7 +100,10 @@ def _missing(
     held: Collection[str], source: Outline, origin: Origin, model: Model, job: Job
 ) -> Iterator[Problem]:
     def is_needed(role: Weight) -> bool:
-        """Counts start afresh in each step, and a strategy need not list frozen weights."""
+        """Whether the source must have a weight.
+
+        Counts start afresh in each step, and a strategy need not list frozen weights.
+        """
         return not (
             role.is_counter or role.is_adapter or (role.is_frozen and not source.checkpoint)
         )
@@ -122,7 +125,10 @@ def _dropped(
     is_saved_model = bool(origin.job and origin.job.model_keys == job.model_keys)
 
     def is_learnt(name: str) -> bool:
-        """Saves also hold buffers that a job makes again, and random state."""
+        """Whether a tensor holds trained values that the job would skip.
+
+        Saves also hold buffers that a job makes again, and random state.
+        """
         if Factor.named(name):
             return False
         if weight := model.weight(name):
@@ -173,7 +179,7 @@ def _vouched_for(source: Outline, origin: Origin, model: Model) -> Model:
 
 
 def _other_keys(origin: Origin, job: Job) -> Iterator[Problem]:
-    """For a model of no known family, any key that differs from the saved job's may matter."""
+    """The model keys that differ from the saved job's. In an unknown family, any may matter."""
     if not origin.job or origin.job.trainer != job.trainer:
         return
     old, new = origin.job.model_keys, job.model_keys
@@ -184,7 +190,7 @@ def _other_keys(origin: Origin, job: Job) -> Iterator[Problem]:
 
 
 def _other_row_order(source: Outline, rows: RowOrders, model: Model, job: Job) -> Iterator[Problem]:
-    """Loaders cut fused weights without moving a row."""
+    """Fused weights whose rows the job would misread. Loaders cut them without moving a row."""
     mp = job.stated.mp
     cuts = {n: (mp if (w := model.weight(n)) and w.mp_dim == 0 else 1,) for n in rows.orders}
     wanted = RowOrders.wanted_by(model, cuts, has_present_defaults=has_present_defaults(job, model))

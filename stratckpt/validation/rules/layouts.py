@@ -194,7 +194,7 @@ fault_rule(
 
 
 def layout_of(spec: LayoutSpec) -> Layout | None:
-    """None for an entry that describes no layout, which one of these rules reports."""
+    """An entry's layout. None if it describes none, which one of these rules reports."""
     try:
         return spec.layout
     except LayoutError:

@@ -145,6 +145,6 @@ def state_unlike_parameter(stages: Stages) -> Iterator[Problem]:
 
 
 def _shows_no_pipeline(strategy: Strategy) -> bool:
-    """A pipeline that trains has gradient accumulators beside its optimizer state."""
+    """Whether there is optimizer state but no accumulator, which a training pipeline would have."""
     state = [name for name in strategy.parameters if names.parameter_of(name, strategy.parameters)]
     return bool(state) and not any(map(names.is_accumulator, state))

@@ -92,7 +92,7 @@ def exported(
 
 
 def _as_it_is(run: Checkpoint, config: Keys, edits: Edits) -> tuple[Checkpoint, Model]:
-    """For a source that has Hugging Face's names already."""
+    """The plain tensors and the model of a source that has Hugging Face's names already."""
     if any(one.dtype.code.startswith("F8") for one in run.tensors.values()) and not (
         edits.dtype or edits.quantize
     ):

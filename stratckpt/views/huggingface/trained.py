@@ -47,7 +47,10 @@ def trained_model(origin: Origin, base: Keys | None, reading: Reading, where: ob
 
 
 def _refuse_other_network(job: Job, reading: Reading) -> None:
-    """A job of no known family may still save a known family's names, as Baichuan2 does Llama's."""
+    """Refuse a job that names a network of no known family.
+
+    A job of no known family may still save a known family's names, as Baichuan2 does Llama's.
+    """
     own = job.config.section(job.key("model"))
     named = job.config.get("model.arch.type"), own.get("model_type"), own.get("type")
     name = next(filter(None, named), None)
@@ -59,7 +62,7 @@ def _refuse_other_network(job: Job, reading: Reading) -> None:
 
 
 def _require_same_model(ours: Model, theirs: Model, where: object) -> None:
-    """A job may change a model's layers or experts. With another width it is another model."""
+    """Raise if the family, the heads or the width differ. A job may change layers or experts."""
     hint = "give --model the model that it started from"
     if not ours.family.has_weights_of(theirs.family):
         message = f"the run is a {ours.family.name}, and config.json a {theirs.family.name}"
@@ -71,7 +74,7 @@ def _require_same_model(ours: Model, theirs: Model, where: object) -> None:
 
 
 def _with_options(model: Model, base: Keys | None, options: Keys) -> Model:
-    """With what --model-option says of the job that trained it."""
+    """`model` with what --model-option says of the job that trained it."""
     if not options:
         return model
     family = model.family
@@ -92,7 +95,7 @@ def _with_options(model: Model, base: Keys | None, options: Keys) -> Model:
 
 
 def _with_inherited(model: Model, job: Job, base: Keys) -> Model:
-    """With `base` in place of the config.json of the job's pretrained_model_dir."""
+    """`model` with `base` in place of the config.json of the job's pretrained_model_dir."""
     own = {**job.config.section(job.key("model")), "model_type": model.family.name}
     spellings = base, config_json.in_release_keys(base, model.family)
     as_read, as_meant = (Model.of_job(own, job.trainer, inherited=one) for one in spellings)

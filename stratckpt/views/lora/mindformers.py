@@ -24,7 +24,7 @@ TIED = "tie_word_embeddings"
 
 
 def own_updates(save: Checkpoint, alpha: float) -> dict[str, Update]:
-    """Under the names of the weights that they adapt."""
+    """A save's adapters as updates, under the names of the weights that they adapt."""
     factors = (Factor.named(name) for name in save.tensors if name not in save.owners)
     updates = {}
     for base, naming in {factor.base: factor.naming for factor in factors if factor}.items():
@@ -54,7 +54,7 @@ def spelt_as(model: Model, names: Collection[str], trainer: Trainer) -> Model:
 
 
 def under_hub_names(updates: Updates, naming: Naming, model: Model, rows: RowOrders) -> Updates:
-    """`rows` are those of the save that the updates are from."""
+    """`updates` under Hugging Face's names. `rows` are those of the save that they are from."""
     model = spelt_as(model, updates.shapes, "pynative" if naming is Naming.PYNATIVE else "graph")
     parameters = model.require_parameters()
     require_fit(
@@ -113,12 +113,15 @@ def _groups(parameter: Parameter, model: Model, rows: RowOrders, name: str) -> i
 def _parts(
     tensor: Tensor, parameter: Parameter, model: Model, rows: RowOrders, name: str
 ) -> Iterator[Tensor]:
-    """`name` is the one that `rows` knows the tensor by."""
+    """A tensor's Hugging Face parts. `name` is the one that `rows` knows the tensor by."""
     return taken_apart(tensor, parameter, model, _groups(parameter, model, rows, name))
 
 
 def _by_expert(update: Update, parameter: Parameter, model: Model) -> dict[str, Update]:
-    """Hugging Face's experts are not transposed, so their factors change places."""
+    """An update for each expert.
+
+    Hugging Face's are not transposed, so the factors change places.
+    """
     lefts = list(taken_apart(update.right, parameter, model, 1))
     count = len(segments_of(parameter, model))
     whole, found = Box.whole(update.left.shape), {}

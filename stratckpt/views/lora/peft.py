@@ -100,7 +100,7 @@ class Settings:
 
 
 def read_updates(tensors: Mapping[str, Tensor], settings: Settings, alpha: float) -> Updates:
-    """Under Hugging Face's names, with one tensor for each expert."""
+    """A PEFT adapter's updates, under Hugging Face's names, with one tensor for each expert."""
     factors: dict[str, dict[str, Tensor]] = {}
     replaced, originals = {}, {}
     for key, tensor in tensors.items():
@@ -130,7 +130,10 @@ def written(
     """The tensors and the config of a PEFT folder. `base` is where `model` is to be found."""
 
     def listed(modules: Iterable[str]) -> list[str]:
-        """transformers builds no MTP layer, and peft takes an absent projection for an expert's."""
+        """The modules to list in the config, without those of MTP layers.
+
+        transformers builds no MTP layer, and peft takes an absent projection for an expert's.
+        """
         built = (one for one in modules if (layer_of(one, model) or 0) < model.sizes.layers)
         return sorted(built, key=natural_order)
 
@@ -201,7 +204,10 @@ def _require(
 def _expert_updates(
     wrapper: str, held: Mapping[str, Tensor], settings: Settings, alpha: float
 ) -> Iterator[tuple[str, Update]]:
-    """peft wraps the module once for each parameter, so the first has the longer name."""
+    """Each expert's update, from the factors of one stacked parameter.
+
+    peft wraps the module once for each parameter, so the first has the longer name.
+    """
     module = wrapper.removesuffix(_WRAPPED)
     stacks = settings.stacks(module)
     if len(stacks) < (1 if wrapper == module else 2):

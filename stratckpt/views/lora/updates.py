@@ -26,7 +26,7 @@ class Update(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        """Of the weight."""
+        """The shape of the weight."""
         return *self.left.shape[:-1], self.right.shape[-1]
 
     @property
@@ -37,7 +37,7 @@ class Update(NamedTuple):
     def checked(
         cls, left: Tensor, right: Tensor, scale: float, where: object, lengths: Tensor | None = None
     ) -> "Update":
-        """Raises unless the factors can be multiplied."""
+        """An update from these factors. Raises unless they can be multiplied."""
         a, b = left.shape, right.shape
         if not (2 <= len(a) == len(b) <= 3 and a[:-2] == b[:-2] and a[-1] == b[-2] and a[-1]):
             raise StratckptError(
@@ -59,7 +59,7 @@ class Update(NamedTuple):
 
 @dataclass(frozen=True)
 class Updates:
-    """Each is under the name of the base's tensor."""
+    """An adapter's changes to a base, each under the name of the base's tensor."""
 
     where: object
     added: Mapping[str, Update]
@@ -70,7 +70,7 @@ class Updates:
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        """Of the tensors that it changes."""
+        """The shapes of the tensors that it changes."""
         changes: dict[str, Tensor | Update] = {**self.originals, **self.replaced, **self.added}
         return {name: change.shape for name, change in changes.items()}
 
@@ -80,7 +80,7 @@ class Updates:
     def merged_into(
         self, base: Mapping[str, Tensor], embedding: str | None = None, head: str | None = None
     ) -> dict[str, Tensor]:
-        """A base without a `head` ties it to the `embedding`.
+        """`base` with the updates applied. A base without a `head` ties it to the `embedding`.
 
         An adapter changes each of the two by itself, so they are untied if it changes either.
         """
@@ -97,7 +97,7 @@ class Updates:
         return tensors
 
     def _replace(self, tensors: dict[str, Tensor], new: Mapping[str, Tensor]) -> None:
-        """Each takes the type of the one that it replaces."""
+        """Put `new` into `tensors`. Each takes the type of the tensor that it replaces."""
         self._require_fit(tensors, new)
         for name, tensor in new.items():
             dtype = tensors[name].dtype

@@ -38,7 +38,7 @@ _FOR_EVERY_RUN = "optimizer", "replicas", "verify", "fused", "fused_fixed", "con
 def open_saves(
     path: Location, reading: Reading, edits: Edits, open_one: Opener
 ) -> tuple[list[Opened], int]:
-    """In the order of the coefficients, with the number of the one that leads.
+    """Open the saves in the order of the coefficients, and give the number of the leading one.
 
     The output takes its layouts and its job from that one: the latest save, or the first run.
     """
@@ -66,7 +66,7 @@ def open_saves(
 
 
 def mean_of(views: Sequence[Viewed], lead: int, reading: Reading, edits: Edits) -> Viewed:
-    """Of saves whose adapters are merged."""
+    """The weighted mean of saves whose adapters are merged."""
     labels = [_label(viewed) for viewed in views]
     views = [weights_alone(viewed) for viewed in views]
     first, hub_model = in_plain_tensors(views[lead])
@@ -120,7 +120,7 @@ def _last(history: History, count: int, reading: Reading) -> list[Save]:
 
 
 def _distinct(saves: Iterator[Save]) -> Iterator[Save]:
-    """A save that was resharded for a later launch is in the history twice."""
+    """Each save once. One that was resharded for a later launch is in the history twice."""
     seen = set()
     for save in saves:
         key = (save.global_step, save.samples) if save.global_step else save
@@ -130,7 +130,10 @@ def _distinct(saves: Iterator[Save]) -> Iterator[Save]:
 
 
 def _open_other(path: Location, reading: Reading, open_one: Opener) -> Opened:
-    """--config is the leading save's job. Another launch or run may have had other degrees."""
+    """Open a save other than the leading one.
+
+    --config is the leading save's job. Another launch or run may have had other degrees.
+    """
     without = replace(reading, config=None)
     if reading.config is None or job_of(path, without):
         return open_one(path, without)
@@ -143,7 +146,10 @@ def _open_other(path: Location, reading: Reading, open_one: Opener) -> Opened:
 
 
 def _with_alpha_of(lead: Viewed, other: Viewed) -> Viewed:
-    """An earlier launch whose job is lost trained the same adapters as the latest."""
+    """`other`, with `lead`'s alpha if its own is unknown.
+
+    An earlier launch whose job is lost trained the same adapters as the latest.
+    """
     ours, theirs = lead.origin.adapters, other.origin.adapters
     if not (ours and theirs and theirs.alpha is None):
         return other
@@ -160,7 +166,7 @@ def _label(viewed: Viewed) -> str:
 def _seen_as(
     other: Viewed, first: Viewed, hub_model: Model | None, reading: Reading, edits: Edits
 ) -> Viewed:
-    """Under the names of `first`, and with fused rows where it has them.
+    """`other` under the names of `first`, and with fused rows where `first` has them.
 
     `hub_model` is that of its config.json, if it is a Hugging Face model.
     """
@@ -189,7 +195,10 @@ def _seen_as(
 
 
 def _regrouped(other: Viewed, first: Viewed, *, is_same_run: bool) -> Viewed:
-    """A run keeps its kind of row order from launch to launch, but two runs need not share one."""
+    """`other` with its fused rows in the order of `first`.
+
+    A run keeps its kind of row order from launch to launch, but two runs need not share one.
+    """
     rows, wanted = other.origin.rows, first.origin.rows
     orders = dict(rows.orders)
     for name in orders.keys() & wanted.orders.keys():

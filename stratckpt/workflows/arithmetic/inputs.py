@@ -15,14 +15,14 @@ from stratckpt.views.viewed import Viewed
 
 
 def weights_alone(viewed: Viewed) -> Viewed:
-    """Without optimizer state, counters and side files, so that a job starts afresh from it."""
+    """Drop optimizer state, counters and side files, so that a job starts afresh from the rest."""
     run = viewed.checkpoint
     weights = with_names(run, {name: name for name in parameter_names(run)})
     return viewed.showing(replace(weights, step=None, restart=0, extras={}, side_files=()))
 
 
 def require_in_view(run: Checkpoint) -> None:
-    """A machine that writes only some ranks must still see a part of every tensor."""
+    """Raise unless this machine sees a part of every tensor, even if it writes only some ranks."""
     require_seen(run, list(run.unseen))
 
 

@@ -140,7 +140,7 @@ def _as_trained(viewed: Viewed, base: Model, trained: Model | None, *, is_stated
 
 
 def _is_peft(path: Location) -> bool:
-    """A graph job's output has an adapter_config.json too, so it is told by its weights."""
+    """Whether `path` has PEFT's weights. A graph job's output has an adapter_config.json too."""
     is_file = path.name == WEIGHTS and path.is_file()
     return is_file or any((path / name).is_file() for name in (WEIGHTS, "adapter_model.bin"))
 
@@ -161,7 +161,7 @@ def _peft_updates(path: Location, reading: Reading, edits: Edits) -> tuple[Check
 
 
 def _saved_updates(saved: Viewed, edits: Edits, reading: Reading) -> Updates:
-    """Of a MindFormers save of trainable tensors."""
+    """The updates in a MindFormers save of trainable tensors."""
     run, adapters = saved.checkpoint, saved.origin.adapters
     if not adapters:
         hint = "--adapter takes a PEFT folder, or a save of adapters alone"
@@ -206,7 +206,7 @@ def _model_of(base: Viewed, folder: Location | None, other: Model | None = None)
 
 
 def _with_tensors(viewed: Viewed, tensors: Mapping[str, Tensor]) -> Viewed:
-    """After a merge. Its job has no adapters any more, and its head may have come untied."""
+    """`viewed` with merged tensors. Its job has no adapters now, and its head may be untied."""
     run, origin = viewed.checkpoint, viewed.origin
     is_untied = bool(tensors.keys() - run.tensors.keys())
     kept = with_names(run, {name: name for name in run.tensors if name in tensors})

@@ -124,7 +124,7 @@ def _weights_of(folder: Location | None, config: Keys | None) -> Checkpoint | No
 
 
 def _unlike(tensors: Mapping[str, Tensor], base: Checkpoint, where: Location) -> dict[str, Tensor]:
-    """Those that are not the base's, as a job would have cast it on loading."""
+    """The tensors that differ from the base's, once those are cast as a job would on loading."""
     shared = tensors.keys() & base.tensors.keys()
     pairs = ((tensors[n], building.cast(base.tensors[n], tensors[n].dtype)) for n in shared)
     same = shared - differing(pairs, where, base.path)
@@ -134,7 +134,10 @@ def _unlike(tensors: Mapping[str, Tensor], base: Checkpoint, where: Location) ->
 def _with_modules(
     updates: Updates, changed: Mapping[str, Tensor], spare: Mapping[str, Tensor], model: Model
 ) -> Updates:
-    """peft replaces a module whole, and cannot adapt it too. `spare` has its other tensors."""
+    """`updates`, with the modules of the `changed` tensors replaced whole.
+
+    peft replaces a module whole, and cannot adapt it too. `spare` has its other tensors.
+    """
     modules, hub = set(map(peft.module_of, changed)), model.family.hub
     replaced = {name: one for name, one in spare.items() if peft.module_of(name) in modules}
     if hub.embedding in changed and hub.head not in spare and model.holds(mindformers.TIED):

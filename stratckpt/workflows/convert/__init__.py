@@ -43,7 +43,7 @@ class Converter:
         return self._rewriter(weight_format_for(output, self.asked, other)).file(source, output)
 
     def _convert_stream(self, output: Location) -> Written:
-        """Weights are read by offset, so a pipe goes through a file."""
+        """Convert standard input. Weights are read by offset, so a pipe goes through a file."""
         with tempfile.TemporaryDirectory() as folder:
             spooled = Path(folder) / "standard input"
             with spooled.open("wb") as file:

@@ -83,7 +83,7 @@ class Encoder:
 
 
 def _note_errors(source: Location, files: Sequence[StrategyFile | GroupFile]) -> None:
-    """An invalid file still converts, since that is how people come to read and mend one."""
+    """Warn of invalid files. They still convert, since that is how people read and mend one."""
     strategies = {file.path: file for file in files if isinstance(file, StrategyFile)}
     findings = [
         finding

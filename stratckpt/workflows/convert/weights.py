@@ -50,7 +50,10 @@ class Rewriter:
         return _written(source, plan, locate)
 
     def folder(self, path: Location, output: Location) -> Written:
-        """The same tree. Its other files come along, and its indexes and job name the new."""
+        """Convert a tree.
+
+        Its other files are copied, and its indexes and job name the new files.
+        """
         suffix, found = f".{self.format}", list(files_under(path))
         weights = [file for file in found if file.suffix in SUFFIXES and _is_weights(file)]
         if not weights:
@@ -95,7 +98,10 @@ class Rewriter:
     def _plan(
         self, path: Location, names: Mapping[Location, str], documents: Mapping[str, Document]
     ) -> tuple[Checkpoint, Plan]:
-        """The files have no tensors in common, so each is a stage of its own."""
+        """Plan the conversion.
+
+        The files have no tensors in common, so each is a stage of its own.
+        """
         files = WeightIndexer().all(list(names))
         source = Checkpoint(path, "files", {file: n for n, file in enumerate(files)}, {})
         source = with_record(source, verify=self.reading.verify)
@@ -155,7 +161,7 @@ def _is_weights(path: Location) -> bool:
 
 
 def _without_empty(files: Sequence[WeightFile]) -> list[WeightFile]:
-    """A .ckpt without tensors has no bytes, and MindSpore takes that for a failed save."""
+    """Leave out empty files. Such a .ckpt has no bytes, which MindSpore takes for a failed save."""
     if empty := [file for file in files if not (file.index.tensors or file.index.strings)]:
         warn(f"leaving out {some([str(file.path) for file in empty])}: a .ckpt cannot be empty")
     return [file for file in files if file not in empty]

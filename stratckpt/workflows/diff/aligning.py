@@ -24,7 +24,10 @@ def is_translated(run: Checkpoint, reading: Reading) -> bool:
 
 
 def aligned(a: OpenSide, b: OpenSide) -> tuple[Checkpoint, Checkpoint, list[TensorDiff]]:
-    """With the fused weights that cannot be aligned, as the two sides order them otherwise."""
+    """Both checkpoints under the same names and row orders.
+
+    Also the fused weights that cannot be aligned, as the two sides order them otherwise.
+    """
     if is_translated(*a):
         return _seen_as(a, b[0]), b[0], []
     if is_translated(*b):
@@ -50,7 +53,7 @@ def _viewed(run: Checkpoint, reading: Reading) -> Viewed:
 
 
 def _completed(a: RowOrder, b: RowOrder) -> tuple[RowOrder, RowOrder]:
-    """An unknown order is taken to be the other side's, unless that rests on an option.
+    """Both orders, with an unknown one taken to be the other's, unless that rests on an option.
 
     A reshard with the wrong option would otherwise vouch for itself.
     """

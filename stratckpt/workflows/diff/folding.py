@@ -15,7 +15,7 @@ _COMING_AND_GOING = ("added", "removed")
 def fold_changes(
     changes: Sequence[Change], among: Mapping[str, Collection[str]]
 ) -> Iterator[Change]:
-    """`among` has all names of each subject, so that a `*` is true to its word."""
+    """Fold equal changes into patterns. `among` has each subject's names, so a `*` is exact."""
     changes = [_without_detail(change) for change in changes]
     present = set(changes)
     groups: dict[Change, list[str]] = defaultdict(list)
@@ -30,7 +30,7 @@ def fold_changes(
 
 
 def _without_detail(change: Change) -> Change:
-    """A whole layer that comes or goes is one line, whatever its tensors' layouts."""
+    """Drop the layouts of an addition or a removal, so that a whole layer folds into one line."""
     return replace(change, before=None, after=None) if change.kind in _COMING_AND_GOING else change
 
 

@@ -116,7 +116,7 @@ def _verdict(misfit: Problem) -> tuple[Verdict, str]:
 
 
 def _with_misfits(diff: StrategyDiff, misfits: Sequence[Problem]) -> StrategyDiff:
-    """With the verdict of the worst misfit, unless that of the layouts is at least as bad."""
+    """`diff` with the verdict of the worst misfit, unless that of the layouts is worse."""
     order: list[Verdict] = ["loads", "unknown", "reshard", "incompatible"]
     if not (worst := max(misfits, key=lambda one: order.index(_verdict(one)[0]), default=None)):
         return diff

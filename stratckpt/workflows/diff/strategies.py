@@ -26,14 +26,17 @@ _RENAMED_PRIMITIVES = {"TensorAdd": "Add", "GatherV2": "Gather"}
 def compare_strategies(
     a: Outline, b: Outline, glob: str | None, of_jobs: Sequence[Change], *, with_state: bool = True
 ) -> StrategyDiff:
-    """`of_jobs` is how the two jobs differ as a whole."""
+    """How two strategies differ. `of_jobs` is how the two jobs differ as a whole."""
     old, new = a.strategy, b.strategy
     parameters = old.parameters.keys() | new.parameters.keys()
     # Only a strategy file has operators to compare.
     operators = [_operators(side) if old.files and new.files else {} for side in (old, new)]
 
     def matters(change: Change) -> bool:
-        """Not every kind of file lists accumulators, optimizer state and whole buffers."""
+        """Whether to report a change.
+
+        Not every kind of file lists accumulators, optimizer state and whole buffers.
+        """
         if change.kind not in ("added", "removed"):
             return True
         if names.is_accumulator(change.name):
@@ -131,7 +134,7 @@ def _operators(strategy: Strategy) -> dict[str, dict[int, OperatorCuts]]:
 
 
 def _dialect_changes(old: Strategy, new: Strategy) -> Iterator[Change]:
-    """In the sections that only operator-strategy JSON has."""
+    """The changes in the sections that only operator-strategy JSON has."""
     before, after = (
         {
             (name, section): repr(_without_aliases(value))
@@ -148,7 +151,7 @@ def _dialect_changes(old: Strategy, new: Strategy) -> Iterator[Change]:
 
 
 def _without_aliases(value: object) -> object:
-    """What a mesh's axes are called makes no difference."""
+    """`value` without the names of mesh axes, which make no difference."""
     if isinstance(value, dict):
         return {key: _without_aliases(value[key]) for key in sorted(value) if key != "alias_name"}
     return list(map(_without_aliases, value)) if isinstance(value, list) else value

@@ -70,7 +70,10 @@ def compare_values(
     *,
     by_change: bool = False,
 ) -> ValueDiff:
-    """`by_change` measures how far each tensor moved, and lists the furthest first."""
+    """Compare two runs' tensors.
+
+    `by_change` measures how far each tensor moved, and lists the furthest first.
+    """
     saved = [open_run(path, replace(how, allow_missing=True)) for path, how in (side_a, side_b)]
     sides = (saved[0], side_a[1]), (saved[1], side_b[1])
     a, b, unaligned = aligned(*sides)
@@ -116,7 +119,7 @@ def compare_values(
 
 
 def _dequantized(run: Checkpoint) -> Checkpoint:
-    """FP8 weights mean nothing without their scales, so a tolerance applies to the products."""
+    """`run` with FP8 weights times their scales, since a tolerance applies to the products."""
     has_fp8 = any(tensor.dtype.code.startswith("F8") for tensor in run.tensors.values())
     if not has_fp8 or not (path := config_path(run.path)).is_file():
         return run
@@ -169,7 +172,10 @@ def _weight_names(run: Checkpoint) -> frozenset[str]:
 
 
 def _are_equal_counters(name: str, a: Checkpoint, b: Checkpoint) -> bool:
-    """Checkpoint 2.0 keeps them as JSON numbers, which have no type or shape."""
+    """Whether a counter has the same value in both runs.
+
+    Checkpoint 2.0 keeps them as JSON numbers, which have no type or shape.
+    """
     if name not in COUNTERS or all(run.tensors[name].content is None for run in (a, b)):
         return False
     return read_counter(a, name) == read_counter(b, name)
@@ -178,7 +184,10 @@ def _are_equal_counters(name: str, a: Checkpoint, b: Checkpoint) -> bool:
 def _between_replicas(
     run: Checkpoint, chosen: set[str], reading: Reading, workers: Workers, progress: Progress
 ) -> Iterator[TensorDiff]:
-    """One copy of each shard is compared across runs, so the others must equal that one."""
+    """The tensors whose replicas differ within one run.
+
+    One copy of each shard is compared across runs, so the others must equal that one.
+    """
     if reading.replicas == "first":
         return
     tensors = [tensor for name, tensor in run.tensors.items() if name in chosen]

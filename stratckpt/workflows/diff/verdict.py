@@ -13,7 +13,7 @@ from stratckpt.text import counted, some
 
 
 def verdict(a: Outline, b: Outline, changes: Sequence[Change]) -> tuple[Verdict, str, int | None]:
-    """With the reason, and the bytes that a reshard would write."""
+    """Whether `a`'s weights can serve `b`, the reason, and the bytes that a reshard would write."""
     known = a.strategy.parameters.keys() | b.strategy.parameters.keys()
     changed = [change for change in changes if change.subject == "parameter"]
     for obstacle in _obstacles(a, b, changed, known):
@@ -49,7 +49,7 @@ def _obstacles(a: Outline, b: Outline, changes: Sequence[Change], known: set[str
 
 
 def _bytes(a: Outline, b: Outline) -> int | None:
-    """Of tensors, over all ranks of `b`. None unless every shape is known."""
+    """The bytes of the tensors over all ranks of `b`. None unless every shape is known."""
     total = 0
     for _, name, spec in b.strategy.entries():
         if name not in a.strategy.parameters or not a.stores(name):

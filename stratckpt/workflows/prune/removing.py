@@ -75,6 +75,6 @@ def _remove_output(root: Location) -> None:
 
 
 def _remove_if_empty(folder: Location) -> None:
-    """A link to a folder that still holds files must stay, though `remove` would take it."""
+    # A link to a folder that still holds files must stay, though `remove` would take it.
     if folder.is_dir() and not folder.files() and not folder.folders():
         folder.remove()

@@ -56,7 +56,10 @@ def resume(request: Request, execution: Execution) -> Resumed:
 
 
 def _history(request: Request) -> History:
-    """With the run that the job itself resumes from, for as long as there is no other save."""
+    """The saves.
+
+    For as long as there are none, those of the run that the job resumes from count.
+    """
     history = request.history()
     if not (request.job.resumes and request.job.load_path):
         return history
@@ -185,7 +188,7 @@ def _require_nothing_lost(request: Request, history: History, unsound: dict[Save
 
 
 def _files_digest(folder: LaunchFolder, notes: Notes, history: History) -> str:
-    """It changes when a file that the launch loads is written or removed."""
+    """A digest that changes when a file that the launch loads is written or removed."""
     if notes.in_place:
         files = history.at(notes.in_place).stored.files()
     elif notes.resharded:

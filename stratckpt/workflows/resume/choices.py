@@ -57,13 +57,16 @@ class Choices:
         return is_alike and is_same(self.loaded, launch.loaded)
 
     def skips(self, batch_size: int) -> tuple[Skip, ...]:
-        """All that are in force in a launch with this global batch."""
+        """All the skips that are in force in a launch with this global batch."""
         step = (self.loaded and self.loaded.global_step) or 0
         own = Skip(step, self.skip_batches, self.skip_batches * batch_size)
         return (*self.earlier_skips, own) if self.skip_batches else self.earlier_skips
 
     def require_skips_kept(self, request: Request, last: Launch | None) -> None:
-        """A launch from before a skip trains on those batches, as no trainer can skip midway."""
+        """Refuse going back to before a skip, or warn if --step asks for that.
+
+        Such a launch trains on the skipped batches, as no trainer can skip midway.
+        """
         if not last or is_same(last.loaded, self.loaded):
             return
         for skip in (skip for skip in last.skips if skip not in self.earlier_skips):
@@ -104,7 +107,10 @@ def stated_batch(request: Request) -> tuple[int, int]:
 
 
 def require_data_skip_unedited(request: Request, last: Launch | None) -> None:
-    """The job's own `data_skip_steps` names a place in the data, which only its start can use."""
+    """Refuse a `data_skip_steps` that was set or changed after the first launch.
+
+    The job's own `data_skip_steps` names a place in the data, which only its start can use.
+    """
     config = request.job.config
     if last and config.get(DATA_SKIP, 0) not in (0, Notes.of(last).job_data_skip):
         message = "it would send every later launch back to the same batch"

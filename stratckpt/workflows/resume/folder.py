@@ -74,7 +74,7 @@ class LaunchFolder:
         _remove(self.start)
 
     def publish(self, job_text: str, record: Launch) -> None:
-        """The record comes last, and makes the launch count."""
+        """Write the job, and then the record, which makes the launch count."""
         self.job.write(job_text.encode())
         (self.path / RECORD).write(record.encoded())
 

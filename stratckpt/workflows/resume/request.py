@@ -78,12 +78,12 @@ class Request:
 
     @cached_property
     def job_digest(self) -> str:
-        """It changes with any value of the job, but not with its comments."""
+        """A digest that changes with any value of the job, but not with its comments."""
         return digest(self.job.config.values, self.job.model_keys)
 
     @property
     def line_digest(self) -> str:
-        """It is the same for two commands that ask for the same."""
+        """A digest that is equal for two commands that ask for the same launch."""
         reading, places = self.reading, [str(place.resolve()) for place in self.sources]
         options = str(reading.step), self.skip_batches, self.new_batch, sorted(reading.accept)
         return digest(self.job_digest, self.devices, places, options)

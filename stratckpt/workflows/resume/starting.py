@@ -43,7 +43,7 @@ class Takeover:
     def of(
         cls, save: Save, source: Checkpoint, viewed: Viewed, reading: Reading, writing: Writing
     ) -> "Takeover":
-        """Raises for whatever `reshard` would refuse."""
+        """Prepare a save for its new job. Raises for whatever `reshard` would refuse."""
         # The copy goes into the run's folder, which must not count as inside its source.
         source = replace(source, path=save.path)
         return cls(save, prepare(source, viewed, reading, writing), reading, writing)
