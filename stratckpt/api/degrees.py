@@ -7,6 +7,7 @@ from stratckpt.storage.location import locate
 from stratckpt.workflows import command
 
 
+@command
 def list_degrees(
     source: StrPath,
     devices: int,

@@ -1,14 +1,15 @@
 """Opening a RUN argument: choosing one of its saves, and reading that save's headers."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.errors import StratckptError
 from stratckpt.findings import Fault
-from stratckpt.forms.checking import (
-    require_usable,
-)
+from stratckpt.forms.checking import require_usable
+from stratckpt.forms.form import Form
 from stratckpt.forms.history import History
+from stratckpt.forms.registry import form_of
 from stratckpt.options import Reading
 from stratckpt.record.unfinished import unfinished_problem
 from stratckpt.storage.location import Location
@@ -41,6 +42,14 @@ def inspect_run(
     checkpoint = history.inspect(save, sample=sample)
     notes = [replace(p, message=f"{p.message}; using {save}") for p in history.passed_over]
     return replace(checkpoint, problems=[*checkpoint.problems, *notes])
+
+
+def home_of_save(path: Location, reading: Reading) -> tuple[Location, Form | None]:
+    """The folder of the launch that wrote the chosen save, and its form; or else the run's."""
+    with suppress(StratckptError):
+        save = History.of(path, reading).chosen()
+        return save.folder.path, save.form
+    return path, form_of(path)
 
 
 def weight_paths(path: Location, reading: Reading) -> list[Location]:

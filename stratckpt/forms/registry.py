@@ -5,7 +5,7 @@ from stratckpt.errors import StratckptError
 from stratckpt.forms.checkpoint2 import Checkpoint2
 from stratckpt.forms.form import Form, Request
 from stratckpt.forms.huggingface import HuggingFace
-from stratckpt.forms.launches import RECORD, launch_folders
+from stratckpt.forms.launches import launch_roots
 from stratckpt.forms.peft import Peft
 from stratckpt.forms.ranks import Ranks
 from stratckpt.forms.single import Single
@@ -79,13 +79,13 @@ def sharded_form_of(checkpoint: Checkpoint) -> Form:
 
 def has_weights(path: Location) -> bool:
     """Whether `path` is a run, as opposed to a strategy alone."""
-    launched = (folder for folder in launch_folders(path).values() if (folder / RECORD).is_file())
-    return form_of(path) is not None or any(launched)
+    return form_of(path) is not None or bool(launch_roots(path))
 
 
 def is_run(folder: Location, reading: Reading) -> bool:
     """Whether a folder's files are to be checked together, and not each by itself."""
-    return any(form.is_run(folder, reading) for form in FORMS) or bool(unwritten_files(folder))
+    is_of_a_form = any(form.is_run(folder, reading) for form in FORMS)
+    return is_of_a_form or bool(unwritten_files(folder) or launch_roots(folder))
 
 
 def saved_ranks(folder: Location) -> list[int]:

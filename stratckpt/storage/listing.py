@@ -8,12 +8,10 @@ from typing import TypeVar
 
 from stratckpt.core.names import natural_order
 from stratckpt.storage.location import Location
-from stratckpt.storage.store import Status
+from stratckpt.storage.store import REQUESTS_AT_ONCE, Status
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-REQUESTS_AT_ONCE = 16
 
 
 def files_in(folder: Location, suffixes: Iterable[str] | None = None) -> list[Location]:

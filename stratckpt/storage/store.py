@@ -12,6 +12,9 @@ from stratckpt.findings import FormatError
 Ticket = Mapping[str, str]
 """Names a finished draft. It survives as JSON, so that another process can commit the draft."""
 
+REQUESTS_AT_ONCE = 16
+"""How many small requests to a remote store are under way together."""
+
 
 class StoreError(StratckptError):
     """The storage service failed or refused. The files are not at fault, so a write can resume."""

@@ -21,8 +21,8 @@ from stratckpt.findings import (
 )
 from stratckpt.forms.checking import ALLOWED_TO_BE_MISSING, no_tensors
 from stratckpt.forms.huggingface import config_path, read_config
-from stratckpt.forms.opening import inspect_run, weight_paths
-from stratckpt.forms.registry import form_of, is_run, saved_ranks
+from stratckpt.forms.opening import home_of_save, inspect_run, weight_paths
+from stratckpt.forms.registry import is_run, saved_ranks
 from stratckpt.jobs.job import Job, read_job
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Reading
@@ -166,8 +166,8 @@ class Validator:
         if problem := unfinished_problem(path):
             yield finding_for(problem)
             return
-        form = form_of(path)
-        strategy = form.strategy_path(path, self.reading) if form else None
+        home, form = home_of_save(path, self.reading)
+        strategy = form.strategy_path(home, self.reading) if form else None
         if form and strategy:
             findings = list(self._strategy(strategy))
             yield from findings
@@ -183,7 +183,7 @@ class Validator:
             return
         if checkpoint.strategy and not strategy:  # It has no strategy files to check.
             yield from STAGES.findings(Stages(checkpoint.strategy, True, self.devices))
-        yield from map(finding_for, form.resume_problems(path, checkpoint) if form else ())
+        yield from map(finding_for, form.resume_problems(home, checkpoint) if form else ())
         yield from map(finding_for, partial_optimizer_state(checkpoint))
         yield from authorship_findings(Outline.of(checkpoint), self._job) if self._job else ()
         yield from map(finding_for, _unlike_config(checkpoint))

@@ -208,6 +208,8 @@ class OutputFolder:
 
     def _open(self) -> None:
         """Mark the folder unfinished, for stratckpt and for MindFormers, before any weights."""
+        abandoned = self._journal.marked().difference(self._tree.required)
+        self._tree.remove_folders(abandoned)  # MindFormers would count them as ranks.
         self._journal.mark_unfinished(self._tree.required)
         if not self._part_path.exists():
             self._tree.save_record(self._part_path, self._part)
@@ -281,7 +283,8 @@ class OutputFolder:
 
     def _remove(self, names: Collection[str]) -> None:
         """Remove all of an output before any of another comes, so that the two are never mixed."""
-        self._journal.mark_unfinished([*self._tree.required, *sorted({*names} - {JOB_FILE})])
+        earlier = {*names, *self._journal.marked()} - {JOB_FILE}
+        self._journal.mark_unfinished([*self._tree.required, *sorted(earlier)])
         self._tree.remove(names)
 
     def _withdraw(self, pending: PendingWrite) -> None:

@@ -12,14 +12,22 @@ import os
 import re
 import socket
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from stratckpt.arguments import conforms
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.record.identity import digest
-from stratckpt.record.model import FileSums, Record, encode_notes, read_notes, read_parts
-from stratckpt.record.unfinished import MANIFEST, STATE_FOLDER
+from stratckpt.record.model import (
+    DamagedNotesError,
+    FileSums,
+    Record,
+    encode_notes,
+    read_notes,
+    read_parts,
+)
+from stratckpt.record.unfinished import MANIFEST, STATE_FOLDER, read_manifest
 from stratckpt.storage.documents import require_within
 from stratckpt.storage.listing import each, remove_tree
 from stratckpt.storage.location import Location
@@ -99,6 +107,12 @@ class Journal:
 
     def add_claim(self, name: str, part: Record) -> None:
         (self._claims / name).write(part.encoded())
+
+    def marked(self) -> set[str]:
+        """The files that the manifest lists. A damaged one lists none."""
+        with suppress(DamagedNotesError):
+            return set(read_manifest(self.folder))
+        return set()
 
     def mark_unfinished(self, names: Sequence[str]) -> None:
         (self.folder / MANIFEST).write(encode_notes(names))

@@ -105,9 +105,13 @@ class Tree:
         self._remove_files([name for name in names if name in editable])
         each(Location.remove, files_in(self.records, (".json",)), self._root)
         self._remove_files([name for name in names if name not in editable])
+        self.remove_folders([*names, f"{RECORD_FOLDER}/{WHOLE_RECORD}"])
+
+    def remove_folders(self, names: Collection[str]) -> None:
+        """Remove the folders that these files would be in, if they are empty."""
         folders = {folder for name in names for folder in PurePosixPath(name).parents[:-1]}
         real = self._root.resolve()
-        for folder in sorted({*folders, PurePosixPath(RECORD_FOLDER)}, reverse=True):
+        for folder in sorted(folders, reverse=True):
             if (self._root / folder).resolve() == real / folder:  # Links stay.
                 (self._root / folder).remove()
 

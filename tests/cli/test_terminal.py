@@ -109,7 +109,7 @@ def test_small_commands_load_no_library_that_they_can_do_without(args, also_unlo
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("stratckpt re", ["reshard"]),
+        ("stratckpt re", ["resume", "reshard"]),
         ("stratckpt infer o", ["op", "overlap"]),
         ("stratckpt reshard run --stage", ["--stage-layers"]),
         ("stratckpt reshard run --as c", ["ckpt", "checkpoint2"]),

@@ -204,10 +204,11 @@ def test_a_tensor_that_the_strategy_omits_goes_to_hyper_param_and_stays_there(tm
         source = output
 
 
-def test_a_converted_folder_keeps_its_small_files_and_a_true_index(hub, tmp_path, monkeypatch):
+def test_a_converted_folder_keeps_its_other_files_and_a_true_index(hub, tmp_path, monkeypatch):
     monkeypatch.setattr("stratckpt.forms.side_files.MAX_SIDE_FILE_BYTES", 1000)
     (hub / "pytorch_model.bin").write_bytes(bytes(1001))
-    assert "pytorch_model.bin" in cli("convert", hub, "--as", "ckpt", "-o", tmp_path / "a").said
+    cli("convert", hub, "--as", "ckpt", "-o", tmp_path / "a")
+    assert (tmp_path / "a/pytorch_model.bin").read_bytes() == bytes(1001)
     assert (tmp_path / "a/tokenizer.json").read_text() == "词"
     cli("diff", "--values", hub, tmp_path / "a")
     cli("convert", tmp_path / "a", "--as", "safetensors", "-o", tmp_path / "b")

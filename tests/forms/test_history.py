@@ -25,7 +25,7 @@ both_forms = pytest.mark.parametrize("save", [save_ranks, save_iteration])
 
 
 def line_of(run, *also):
-    history = History.of(locate(run), Reading(), map(locate, also))
+    history = History(locate(run), Reading(), map(locate, also))
     return [save.global_step for save in history.candidates()]
 
 
@@ -224,7 +224,7 @@ def test_other_places_mirror_a_run_or_come_before_it(tmp_path):
     run, mirror, old = tmp_path / "run", tmp_path / "mirror", tmp_path / "old"
     save_ranks(old, 50)
     assert line_of(run, old) == [50]
-    [found] = History.of(locate(run), Reading(), [locate(old)]).candidates()
+    [found] = History(locate(run), Reading(), [locate(old)]).candidates()
     assert value_of(run, step=found.name) == 50
     first = launch(run, 1)
     for step in (100, 200):

@@ -64,7 +64,7 @@ SETTINGS = [
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
     """A function that has MindFormers load a job as some ranks, into `cwd`/held."""
-    command = [ORACLE, Path(__file__).with_name("rank_loader.py"), SHARED / "oracle"]
+    command = [ORACLE, Path(__file__).with_name("in_loader.py"), SHARED / "oracle"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
 
     def ask(job, ranks, cwd):

@@ -10,7 +10,7 @@ import stratckpt
 from stratckpt.validation.catalogue import rules_matching
 from tests import naive
 from tests.naive import Cut, counting
-from tests.support import MANUAL, RUNS, STRATEGY, copy_of, layout, sharded, strategy
+from tests.support import DATA, MANUAL, RUNS, STRATEGY, copy_of, layout, sharded, strategy
 
 CASES = {}
 """By code: a function of (folder, is_bad) that returns a path, or a path and options."""
@@ -316,7 +316,16 @@ def _(folder, is_bad):
     return naive.save(folder / "w.ckpt", {"w": bits.view(naive.BFLOAT16)})
 
 
-FILE_RULES = [rule for rule in rules_matching([]) if not rule.code.startswith("JOB")]
+@case("RUN020")
+def _(folder, is_bad):
+    model = shutil.copytree(DATA / "huggingface/qwen3/hf", folder / "hf")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"attention_bias": is_bad}))
+    return model
+
+
+FILE_RULES = [rule for rule in rules_matching([]) if rule.code[:3] not in ("JOB", "FIT", "LOS")]
+"""The others need a job or a command, and are tested beside those."""
 
 
 @pytest.mark.parametrize("rule", FILE_RULES, ids=lambda rule: rule.code)

@@ -114,8 +114,10 @@ def test_a_vocabulary_is_padded_with_zeros_and_trimmed_again(merged, tmp_path):
         assert padded[name].data == WHOLE[name].data + zeros
     source = naive.save(tmp_path / "padded.ckpt", padded)
     trimmed, said = merged("--vocab", rows, source=source)
-    assert trimmed == WHOLE and "not zero" not in said
-    assert "not zero" in merged("--vocab", rows - 1, source=source)[1]
+    assert trimmed == WHOLE and "LOS002" not in said
+    words = "merge", "--weights", source, "--vocab", rows - 1, "-o", tmp_path / "fewer.ckpt"
+    fails(*words, saying=["drops trained rows", "--accept LOS002"])
+    cli(*words, "--accept", "LOS002")
 
 
 def test_a_vocabulary_must_be_unambiguous(tmp_path):

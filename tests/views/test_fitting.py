@@ -180,4 +180,5 @@ def test_statistics_name_a_replica_that_differs(started):
     tensors = naive.load(path)
     spoilt = tensors[name]._replace(data=b"\xff" * len(tensors[name].data))
     naive.save(path, tensors | {name: spoilt})
-    assert f"copies of {name}" in cli("show", run, "--stats", code=1).said
+    said = cli("show", run, "--stats", code=1).said
+    assert f"NaN or infinity in 1 tensor at step 0_0: {name}" in said and "validate --deep" in said

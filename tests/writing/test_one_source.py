@@ -180,12 +180,21 @@ def test_force_removes_only_what_the_record_lists(a, out):
     assert snapshot(saved.with_name("iteration_00000099")) == later
 
 
-def test_later_iterations_that_force_leaves_behind_are_named(a, out):
-    assert "later iterations" not in cli(*reshard(a, out), "--as", "checkpoint2").said
+def test_force_does_not_rewind_the_tracker_past_later_iterations(a, out):
+    cli(*reshard(a, out), "--as", "checkpoint2")
     [saved] = (out / "checkpoint").glob("iteration_*")
     shutil.copytree(saved, saved.with_name("iteration_00000999"))
-    said = cli(*reshard(a, out), "--as", "checkpoint2", "--force").said
-    assert said.count("later iterations, which a resume will pass over: 999") == 1
+    before = snapshot(out)
+    fails(*reshard(a, out), "--as", "checkpoint2", "--force", saying="iteration_00000999")
+    assert snapshot(out) == before
+
+
+@pytest.mark.parametrize("begun", [[], ["--ranks", 0]])
+def test_an_abandoned_write_leaves_no_rank_folder_to_be_counted(begun, a, out):
+    cli("reshard", a, "--mp", 4, "--dp", 2, *FIXED, "--ranks", 1, "-o", out)
+    cli(*reshard(a, out), "--dp", 1, "--force", *begun)
+    cli(*reshard(a, out), "--dp", 1, "--force")
+    assert sorted(path.name for path in (out / "checkpoint").iterdir()) == ["rank_0", "rank_1"]
 
 
 def test_a_record_cannot_name_a_file_outside_its_folder(a, out, tmp_path):
@@ -201,7 +210,7 @@ def test_force_does_not_replace_the_target_strategy(tmp_path):
     new = copy_of("dp2_mp4", tmp_path)
     before = snapshot(new)
     arguments = "reshard", RUNS["dp2_mp4_opt"], "--to", new / "strategy", "-o", new, "--force"
-    fails(*arguments, "--as", "unified", saying="another input")
+    fails(*arguments, "--as", "unified", "--global-batch-size", 8, saying="another input")
     assert snapshot(new) == before
 
 

@@ -107,5 +107,7 @@ def is_within(old, new):
 def test_reports_keep_their_keys_and_values(name):
     old = json.loads((OLD / "reports" / f"{name}.json").read_text())
     old.pop("free_bytes", None)
+    for setting in old.get("settings", ()):
+        setting["bytes_per_rank"] *= 2  # It counts gradients and Adam's second moment too.
     new = cli(*REPORTS[name], "--format", "json", code=None).json
     assert is_within(old, new), new

@@ -51,6 +51,8 @@ class Planner:
         file_names = {}
         for kind in (_MODEL, _OPTIMIZER):
             writers = [rank for rank, by_kind in contents.items() if kind in by_kind]
+            if not self._deduplicate:  # Every rank counts, even one that holds nothing.
+                writers = list(range(self._target.devices))
             for index, rank in enumerate(writers):
                 name = f"{self._source.prefix}-{kind}-{index:07d}-{len(writers):07d}.safetensors"
                 file_names[kind, rank] = name

@@ -14,6 +14,7 @@ from stratckpt.models import Model, Parameter, Weight
 from stratckpt.models.adapters import Factor
 from stratckpt.models.comparing import differences
 from stratckpt.models.huggingface import has_huggingface_names
+from stratckpt.models.model import MTP_PREFIX
 from stratckpt.origin.adapters import adapter_misfits
 from stratckpt.origin.facts import Origin
 from stratckpt.origin.layers import Layers
@@ -140,8 +141,9 @@ def _dropped(
 
     if dropped := [name for name in held if name not in expected and is_learnt(name)]:
         message = f"the job has no place for {_listed(dropped, held)}, and would skip them"
-        roles = filter(None, map(model.weight, dropped))
-        options = sorted({word.lstrip("!") for role in roles for word in role.when.split()})
+        first = model.weight(dropped[0])
+        options = [word.lstrip("!") for word in first.when.split()] if first else []
+        options = ["num_nextn_predict_layers"] if dropped[0].startswith(MTP_PREFIX) else options
         hint = f"check its model's keys{f', such as {some(options)}' if options else ''}"
         yield _problem(job, Fault.DROPPED_TENSORS, message, hint)
 

@@ -17,8 +17,7 @@ from botocore.config import Config
 from botocore.configprovider import ConfiguredEndpointProvider
 from botocore.exceptions import BotoCoreError, ClientError, ProfileNotFound
 
-from stratckpt.storage.listing import REQUESTS_AT_ONCE
-from stratckpt.storage.store import StoreError
+from stratckpt.storage.store import REQUESTS_AT_ONCE, StoreError
 
 KEYS_HINT = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 _OBS_DOMAIN = "myhuaweicloud.com"

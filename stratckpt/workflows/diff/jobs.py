@@ -107,6 +107,7 @@ def _misfits(first: Described, reading: Reading, job: Job) -> list[Problem]:
             viewed = view(Viewed(source.checkpoint, origin), reading, Edits(), job)
         except StratckptError:
             return found  # `reshard` names the option that it needs.
+        viewed = viewed.showing(viewed.checkpoint, trainer=job.trainer)
         found += fit(Outline.of(viewed.checkpoint), viewed.origin, viewed.keyed(job), resumes=False)
     return found
 

@@ -268,6 +268,12 @@ def test_launches_in_the_checkpoint_folder_are_the_runs(trained, restart):
     assert restart(2).state == saved
 
 
+def test_validate_takes_the_launches_for_one_run(trained):
+    [finding] = stratckpt.validate(OUTPUT, devices=16).findings
+    assert finding.code == "LAY009" and "launch_0001/strategy" in finding.file
+    assert stratckpt.validate(OUTPUT, deep=True).ok
+
+
 def test_another_place_is_searched_and_not_forgotten(trained, restart):
     OUTPUT.rename("mirror")
     fails(*LINE, 4, "--from", "miror", saying="--from names no such folder")
