@@ -320,7 +320,9 @@ def _(folder, is_bad):
 def _(folder, is_bad):
     model = shutil.copytree(DATA / "huggingface/qwen3/hf", folder / "hf")
     config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"attention_bias": is_bad}))
+    (model / "config.json").write_text(
+        json.dumps(config | {"hidden_size": config["hidden_size"] + is_bad})
+    )
     return model
 
 
