@@ -4,8 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint descriptors
 
 demo: .venv/installed
-	$(BIN)/stratckpt reshard examples/qwen3_moe/output --config examples/qwen3_moe/job.yaml \
-		--dp 6 --ep 4 -o build/demo --force
+	$(BIN)/stratckpt reshard examples/qwen3_moe/output --devices 24 -o build/demo --force
 	$(BIN)/stratckpt diff --values examples/qwen3_moe/output build/demo
 
 test: .venv/installed-dev
