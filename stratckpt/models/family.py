@@ -171,6 +171,8 @@ class Family:
     hub: Hub = field(default_factory=Hub)
     layer_prefix: str = "decoder.layers"
     trainers: Sequence[Trainer] = ("graph", "pynative")
+    own_class: str = ""
+    """MindFormers' name for the network, if that is not `architecture`."""
     has_known_mp_with_fsdp: bool = True
     """Whether the layouts of the pynative trainer are known where both cut its weights."""
     first_release: tuple[int, int] = (1, 7)

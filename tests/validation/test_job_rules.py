@@ -135,6 +135,7 @@ CASES = [
     Case("JOB027", DENSE, SHARDING, {"optimizer_level": "zero3"}, {"optimizer_level": "level3"}),
     Case("JOB028", CONTEXT, f"{MODEL}.seq_length", 33, 34),
     Case("JOB028", MOE, f"{MODEL}.seq_length", 33, 34),
+    Case("JOB031", MOE, f"{MODEL}.architectures", "Qwen3MoEForCausalLM", "Qwen3MoeForCausalLM"),
     Case("JOB019", DENSE, SIZE, 16, 3),
     Case("JOB023", CONTEXT, f"{DEGREES}.ulysses_degree_in_cp", 4, 2),
     Case("JOB023", CONTEXT, f"{MODEL}.use_flash_attention", None, True),

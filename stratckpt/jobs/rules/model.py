@@ -83,3 +83,18 @@ def misread_config(launch: Launch) -> Iterator[Unmet]:
             if launch.option(name) != value:
                 key = launch.model_key(name)
                 yield Unmet(key, "MindFormers needs it beside config.json", changes={key: value})
+
+
+@rule("JOB031", "mcore", "pynative")
+def misspelt_network(launch: Launch) -> Iterator[Unmet]:
+    """`architectures` has other capitals than MindFormers' class, so the trainer finds none.
+
+    TeleChat3's own config.json is such a case. A key in the YAML overrules the file.
+    """
+    stated = launch.option("architectures")
+    name = stated[0] if isinstance(stated, list) and stated else stated
+    if launch.model:
+        own = launch.model.family.own_class or launch.model.family.architecture
+        if name != own and str(name).lower() == own.lower():
+            key = launch.model_key("architectures")
+            yield Unmet(key, f"MindFormers has no {name}", changes={key: [own]})

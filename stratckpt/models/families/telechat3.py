@@ -12,6 +12,7 @@ FAMILY = replace(
     qwen3.FAMILY,
     name="telechat3",
     architecture="Telechat3ForCausalLM",
+    own_class="TeleChat3ForCausalLM",
     marks=["self_attention.linear_qkv.weight"],
     defaults={
         **qwen3.FAMILY.defaults,
@@ -44,6 +45,7 @@ MOE_FAMILY = replace(
     deepseek_v3.FAMILY,
     name="telechat3_moe",
     architecture="Telechat3MoeForCausalLM",
+    own_class="TeleChat3MoeForCausalLM",
     marks=[],
     defaults={
         **deepseek_v3.FAMILY.defaults,
