@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from stratckpt.checkpoint.model import Checkpoint, Tensor
-from stratckpt.errors import StratckptError, warn
+from stratckpt.errors import StratckptError
 from stratckpt.forms.huggingface import config_path, read_config
 from stratckpt.forms.opening import open_run
 from stratckpt.forms.peft import WEIGHTS
@@ -20,7 +20,6 @@ from stratckpt.origin import adapters as evidence
 from stratckpt.origin.adapters import Alpha, lone_adapters, read_object, settled_alpha
 from stratckpt.origin.rows import RowOrders
 from stratckpt.storage.location import Location
-from stratckpt.text import some
 from stratckpt.views.edits import parameter_names, with_names
 from stratckpt.views.lora import mindformers, peft
 from stratckpt.views.lora.mindformers import TIED
@@ -86,7 +85,7 @@ def with_adapter(
     source, saved = open_one(path, reading)
     updates, trained = _saved_updates(saved, edits, reading), saved.origin.model
     if base := hub_model or viewed.origin.model:
-        viewed = _as_trained(viewed, base, trained, is_stated=reading.config is not None)
+        viewed = _as_trained(viewed, base, trained)
     run, origin = viewed.checkpoint, viewed.origin
     is_hub = has_huggingface_names(run.names)
     if (
@@ -118,19 +117,12 @@ def _with_hub_updates(
     )
 
 
-def _as_trained(viewed: Viewed, base: Model, trained: Model | None, *, is_stated: bool) -> Viewed:
-    """The base as the adapter's job computed with it, such as with another rope, if that is stated.
-
-    Without --config the result is the base's own model, as it is for a PEFT adapter.
-    """
+def _as_trained(viewed: Viewed, base: Model, trained: Model | None) -> Viewed:
+    """The base as the adapter's job computed with it, such as with another rope."""
     if not trained:
         return viewed
     trained.require_same_heads(base, "the adapter's job", "the base")
-    if not (found := differences(trained, base)):
-        return viewed
-    if not is_stated:
-        listed = some(list(map(str, found)), 4)
-        warn(f"the result computes as the base does; with --config, as the adapter's job: {listed}")
+    if not differences(trained, base):
         return viewed
     if has_huggingface_names(viewed.checkpoint.names):  # An export then states the difference.
         viewed = imported(viewed, Reading(), Edits(), None, like=trained)

@@ -40,7 +40,7 @@ def test_an_import_is_mindformers_own(pair, imported):
 
 
 @pytest.mark.parametrize(
-    ("pair", "form"), zip([*BOTH_WAYS, ONE_WAY], cycle(["ckpt", "checkpoint2"]))
+    ("pair", "form"), list(zip([*BOTH_WAYS, ONE_WAY], cycle(["ckpt", "checkpoint2"])))
 )
 def test_through_a_sharded_run(pair, form, out, tmp_path):
     run, has_experts = tmp_path / "run", any("experts" in name for name in ours(pair))

@@ -107,14 +107,15 @@ def test_pynative_adapters_merge_with_the_alpha_of_their_manifest(tmp_path):
     assert_close(arrays(tmp_path / "out"), arrays(PYNATIVE / "merged"))
 
 
-def test_a_stated_job_gives_the_merged_model_its_own_arithmetic(tmp_path):
+@pytest.mark.parametrize("job", [job_of("pynative"), ()], ids=["stated", "beside the save"])
+def test_a_job_gives_the_merged_model_its_own_arithmetic(job, tmp_path):
     """This one multiplies attention scores by 1.59, which its base's config.json does not."""
     save, name = PYNATIVE / "checkpoint", "model.layers.0.self_attn.q_b_proj.weight"
-    cli(*merging("deepseek_v3_concat", save, tmp_path, *job_of("pynative")))
+    cli(*merging("deepseek_v3_concat", save, tmp_path, *job))
     expected = arrays(PYNATIVE / "merged")[name] * (0.1 * 0.707 * np.log(40) + 1) ** 2
     assert np.allclose(arrays(tmp_path / "out")[name], expected, rtol=1e-5, atol=1e-6)
     words = "reshard", save, "--as", "peft", "--model", base("deepseek_v3_concat")
-    fails(*words, *job_of("pynative"), "-o", tmp_path / "a", saying="compute something else")
+    fails(*words, *job, "-o", tmp_path / "a", saying="compute something else")
 
 
 def test_routed_experts_come_back_from_a_peft_folder(tmp_path):
