@@ -21,6 +21,7 @@ from stratckpt.jobs.degrees import (
     FOLDING_SCHEDULER,
     cuts_nothing,
     degree_settings,
+    is_data_parallel,
     needed_keys,
     read_chunks,
 )
@@ -130,7 +131,8 @@ def _mode_keys(job: Job, batch: GlobalBatch, new: Parallelism) -> keys.Keys:
     config = job.config
     changes: keys.Keys = {keys.USE_PARALLEL: True} if new.devices > 1 else {}
     is_plain = new.devices == new.dp and (new.ep, new.opt_shard, batch.micro_count) == (1, "off", 1)
-    if cuts_nothing(config) and not (job.is_legacy and is_plain):
+    mode_suffices = job.is_legacy if is_data_parallel(config) else new.devices == 1
+    if cuts_nothing(config) and not (is_plain and mode_suffices):
         changes[keys.PARALLEL_MODE] = 1
         # The parallel compiler's loss is already the mean over all replicas.
         changes |= needed_keys(config, [("parallel.gradients_mean", False, True)])

@@ -23,6 +23,8 @@ KeySetting = tuple[str, Any, bool]
 """A key, its value, and whether that is MindFormers' default."""
 
 FOLDING_SCHEDULER = "zero_bubble_v"
+MANUAL_MODE = "MANUAL_PARALLEL"
+"""MindSpore's stand-alone mode. By the name STAND_ALONE, the loader takes it for inference."""
 _SECTIONS = ("parallel_config", "parallel", "runner_config", "parallelism", "training", "model")
 _LAYER_RANGE = re.compile(r" *([0-9]{1,6}) *(?:- *([0-9]{1,6}) *)?")
 
@@ -58,9 +60,15 @@ def read_degrees(config: Config, trainer: Trainer) -> Parallelism:
     )
 
 
-def cuts_nothing(config: Config) -> bool:
-    """Whether the graph trainer's mode is plain data parallelism, which ignores the degrees."""
+def is_data_parallel(config: Config) -> bool:
+    """Whether the graph trainer's mode is plain data parallelism."""
     return str(config.get(keys.PARALLEL_MODE)).lower() in ("0", "data_parallel")
+
+
+def cuts_nothing(config: Config) -> bool:
+    """Whether the graph trainer's mode ignores the degrees. Inference cuts in any mode."""
+    is_alone = config.get(keys.PARALLEL_MODE) in (MANUAL_MODE, "STAND_ALONE")
+    return is_data_parallel(config) or (is_alone and config.get(keys.RUN_MODE) != "predict")
 
 
 def is_parallel(config: Config, degrees: Parallelism) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from stratckpt.jobs import keys
 from stratckpt.jobs.batch import read_ramp
+from stratckpt.jobs.degrees import MANUAL_MODE
 from stratckpt.jobs.rules.registry import GRAPH, Launch, Unmet, rule
 
 
@@ -87,14 +88,22 @@ def sink_mode_off(launch: Launch) -> Iterator[Unmet]:
     config = launch.config
     if config.switch(keys.SINK_MODE, default=True):
         return
-    changes = {keys.SINK_MODE: True, keys.SINK_SIZE: 1}
+    changes: keys.Keys = {keys.SINK_MODE: True, keys.SINK_SIZE: 1}
     is_compiled = config.get("context.mode") not in (1, "PYNATIVE_MODE")
     if launch.is_parallel and is_compiled and launch.job.load_path:
         message = "a parallel job that loads weights needs it"
+        changes = {keys.PARALLEL_MODE: MANUAL_MODE} if _runs_alone(launch) else changes
         yield Unmet(keys.SINK_MODE, message, "", changes, launch.is_current)
     elif config.get("context.dataset_broadcast_opt_level"):
         message = "dataset_broadcast_opt_level needs it"
         yield Unmet(keys.SINK_MODE, message, "", changes, launch.is_current)
+
+
+def _runs_alone(launch: Launch) -> bool:
+    """Whether the job trains the same without the parallel compiler."""
+    dispatcher = launch.config.get(f"{launch.key('model')}.moe_token_dispatcher_type")
+    counts = launch.degrees.devices, launch.batch.micro_count, launch.batch.copies
+    return counts == (1, 1, 1) and dispatcher in (None, "alltoall")
 
 
 def _unit(launch: Launch) -> str:

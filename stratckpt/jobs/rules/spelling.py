@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from stratckpt.jobs import keys
 from stratckpt.jobs.config import BASES
-from stratckpt.jobs.degrees import cuts_nothing
+from stratckpt.jobs.degrees import is_data_parallel
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.loading import CHECKPOINT2, RESUMES, is_saver
 from stratckpt.jobs.rules.registry import GRAPH, Kind, Launch, Unmet, rule
@@ -112,7 +112,7 @@ def legacy_setting(launch: Launch) -> Iterator[Unmet]:
     `seq_split_num` above 1.
     """
     config, message = launch.config, "only legacy models take {}"
-    if cuts_nothing(config) and config.switch(keys.USE_PARALLEL, default=True):
+    if is_data_parallel(config) and config.switch(keys.USE_PARALLEL, default=True):
         yield Unmet(keys.PARALLEL_MODE, message.format("plain data parallelism"), "set it to 1")
     if config.count(keys.BATCH_COPIES) > 1:
         changes = {keys.BATCH_COPIES: 1, launch.key("micro_size"): _whole_micro_batch(launch)}

@@ -7,6 +7,7 @@ apart; put into the weights what config.json cannot state; check the result agai
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from stratckpt.checkpoint.model import Checkpoint, Tensor
@@ -81,6 +82,9 @@ def exported(
     if not is_model:
         tensors = _taken_apart(run, model, viewed.origin.rows, description.factors)
         tensors |= _zeros(tensors, theirs)
+        for role, factor in description.factors.items():
+            if any(fnmatchcase(name, f"*.{role}") for name in tensors):
+                warn(f"each {role} is multiplied by {factor:.4g}, which {CONFIG} cannot state")
     require_tensors(tensors, shared_parameters(theirs), theirs, CONFIG, run.path)
     tensors = released_tensors(_typed(tensors, theirs, edits.dtype), theirs)
     # transformers casts the weights to this as it loads them.

@@ -51,7 +51,7 @@ class Takeover:
     def in_place(self, execution: Execution) -> Start | None:
         """The launch that loads the save where it lies. None if it needs a copy."""
         save = self.save
-        if save.path.store.is_remote:
+        if save.path.store.is_remote or save.form is not self.prepared.target.form:
             return None
         # Told only to resume, the trainer would pick among the saves in the folder by itself.
         is_named = save.file_name and self.prepared.viewed.origin.resumes

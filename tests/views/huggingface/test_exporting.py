@@ -175,7 +175,7 @@ def trained(out, tmp_path):
 def test_a_factor_that_config_json_lacks_goes_into_the_weights(
     pair, keys, scaled, factor, trained, out
 ):
-    cli(*trained(pair, **keys))
+    assert f"{scaled}.weight is multiplied by {factor:.4g}" in cli(*trained(pair, **keys)).err
     found = in_folder(out)
     assert found.keys() == theirs(pair).keys()
     for name, one in theirs(pair).items():

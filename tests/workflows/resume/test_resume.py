@@ -236,6 +236,28 @@ def test_it_takes_over_a_run_that_was_launched_by_hand(kind, restart, fixed_mode
     assert restart(2).state == saved
 
 
+def test_it_follows_the_job_to_another_form(trained, restart):
+    write_job("checkpoint2")
+    launch = restart(4)
+    assert (launch.kind, launch.state) == ("checkpoint2", trained[1])
+
+
+def test_one_device_does_not_start_to_sink_for_the_loaders_sake(restart):
+    """Rank folders of safetensors load only with `use_parallel`, whose compiler needs sinking."""
+    runner = {"batch_size": BATCH, "sink_mode": False}
+    write_job(
+        "ranks", use_parallel=False, parallel_config={"data_parallel": 1}, runner_config=runner
+    )
+    for _ in range(2):
+        saved = restart(1).train(2)
+    launch = restart(1)
+    assert (launch.state, launch.job["runner_config"]) == (saved, runner)
+    assert launch.job["use_parallel"]
+    assert launch.job["parallel"]["parallel_mode"] == "MANUAL_PARALLEL"
+    cli("reshard", "output", "--dp", 2, "-o", "two")
+    assert read_yaml("two/job.yaml")["parallel"]["parallel_mode"] == 1
+
+
 def test_it_follows_the_job_to_the_other_trainer(trained, restart):
     restart(4, "--skip-batches", 2)
     cli("reshard", "job.yaml", "--trainer", "pynative", "-o", "new.yaml")
