@@ -79,7 +79,7 @@ def _no_setting(search: Search, devices: int) -> NoSettingError:
         closest = search.judge(settings[0])
         message += f". With {closest.parallelism.setting.degrees}, {closest.obstacle}"
     ways = ways or [f"`stratckpt infer degrees -v … --devices {devices}` says more"]
-    where = search.job.path if search.job else None
+    where = search.job.path if search.job else ""
     return NoSettingError(message, nearest, where=where, hint="; or ".join(ways))
 
 

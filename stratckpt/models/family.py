@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from stratckpt.errors import StratckptError
 from stratckpt.models.forward import Keys, Setting, Trainer
 from stratckpt.models.sizes import Length, Sizes, usual_keys
 
@@ -189,6 +190,11 @@ class Family:
     @property
     def weights(self) -> list[Weight]:
         return [*self.ends, *self.attention, *self.dense, *self.moe, *self.mtp]
+
+    def lacks(self, trainer: Trainer) -> StratckptError:
+        """The refusal to write for a trainer that does not have this family."""
+        message = f"MindFormers has no {self.name} for the {trainer} trainer"
+        return StratckptError(message, hint=f"give --trainer {self.trainers[0]}, or a job of it")
 
     def has_weights_of(self, other: "Family") -> bool:
         """Whether the decoder layers of both can have the same parameters."""

@@ -17,7 +17,7 @@ from stratckpt.core.layout import Layout
 from stratckpt.findings import Problem
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import OptimizerShards, Parallelism
-from stratckpt.models import Model
+from stratckpt.models import Model, Trainer
 from stratckpt.origin.layers import Layers
 from stratckpt.origin.optimizer import MASTER
 from stratckpt.strategy.model import Strategy
@@ -76,7 +76,7 @@ def evidence_of(outline: Outline, job: Job | None = None) -> Evidence:
         )
     recorded = _recorded(checkpoint.recorded if checkpoint else {})
     if recorded and not outline.has_layouts:
-        whole = _whole(shown.parallelism, recorded)
+        whole = whole_for(recorded.trainer, shown.parallelism)
         return replace(shown, parallelism=whole, trainer_evidence="its record")
     if recorded and not any(_differences(recorded, shown, outline)):
         return Evidence(recorded, named, is_stated=True, trainer_evidence="its record")
@@ -106,8 +106,7 @@ def _shown(outline: Outline, model: Model | None, layers: Layers) -> Evidence:
     if strategy.names_axes:
         return Evidence(_by_axis_names(strategy, staged), model, trainer_evidence="its meshes")
     if not outline.has_layouts and (sign := _sign_of_pynative(checkpoint, model)):
-        whole = _whole(staged, Parallelism(trainer="pynative"))
-        return Evidence(whole, model, trainer_evidence=sign)
+        return Evidence(whole_for("pynative", staged), model, trainer_evidence=sign)
     staged = replace(staged, opt_shard=optimizer_shards_in(strategy))
     layouts = {n: next(iter(strategy.parameters[n].values())).layout for n in outline.parameters}
     if model and (found := _by_roles(layouts, model, staged)):
@@ -125,9 +124,9 @@ def _sign_of_pynative(checkpoint: Checkpoint | None, model: Model | None) -> str
     return "its tensors' names" if model and model.trainer == "pynative" else ""
 
 
-def _whole(shown: Parallelism, saved: Parallelism) -> Parallelism:
-    is_pynative = saved.trainer == "pynative"
-    return replace(shown, trainer=saved.trainer, opt_shard="full" if is_pynative else "off")
+def whole_for(trainer: Trainer, shown: Parallelism) -> Parallelism:
+    """The parallelism of whole tensors, with the trainer's own default for optimizer sharding."""
+    return replace(shown, trainer=trainer, opt_shard="full" if trainer == "pynative" else "off")
 
 
 def _by_axis_names(strategy: Strategy, staged: Parallelism) -> Parallelism:

@@ -89,8 +89,7 @@ class Deriver:
         if new.devices > MAX_DEVICES:
             raise StratckptError(f"{new.devices} devices are past the limit of {MAX_DEVICES}")
         if inventory.model and new.trainer not in inventory.model.family.trainers:
-            family = inventory.model.family.name
-            raise StratckptError(f"MindFormers has no {family} for the {new.trainer} trainer")
+            raise inventory.model.family.lacks(new.trainer)
         if new.trainer == "pynative" and new.pp > 1 and not all(map(all, new.chunks)):
             raise StratckptError("the pynative trainer needs a layer in every chunk")
         if new.ep > 1 and new.ep != self.evidence.parallelism.ep and not self.has_experts:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from stratckpt.errors import StratckptError, warn
 from stratckpt.forms.huggingface import companions, config_path, encoded, read_config
 from stratckpt.jobs.job import Job
-from stratckpt.models import Model, config_json
+from stratckpt.models import Model, Trainer, config_json
 from stratckpt.models.huggingface import CONFIG, has_huggingface_names
 from stratckpt.options import Edits, Reading
+from stratckpt.origin.evidence import whole_for
 from stratckpt.storage.location import Location
 from stratckpt.views import hub
 from stratckpt.views.huggingface import exporting, importing
@@ -28,6 +29,14 @@ def is_import(viewed: Viewed, reading: Reading, job: Job | None) -> bool:
     if reading.model_options:
         raise StratckptError("--model-option goes with --names mindformers", where=run.path)
     return False
+
+
+def for_trainer(viewed: Viewed, asked: Trainer | None) -> Viewed:
+    """A model that no job is named for, as the `asked` trainer's, or else as its family's first."""
+    path, origin = config_path(viewed.checkpoint.path), viewed.origin
+    trainer = asked or config_json.model_of(read_config(path), path).trainer
+    degrees = replace(origin.degrees, parallelism=whole_for(trainer, origin.parallelism))
+    return viewed.showing(viewed.checkpoint, trainer=trainer, degrees=degrees)
 
 
 def imported(

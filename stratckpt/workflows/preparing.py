@@ -14,7 +14,7 @@ from stratckpt.checkpoint.outline import Outline
 from stratckpt.errors import warn
 from stratckpt.findings import Fault
 from stratckpt.forms.huggingface import config_path
-from stratckpt.forms.registry import form_of_checkpoint
+from stratckpt.forms.registry import form_named, form_of_checkpoint
 from stratckpt.jobs.job import Job
 from stratckpt.launching.fit import fit, require_fit
 from stratckpt.launching.fit.loading import has_layouts_of
@@ -31,6 +31,7 @@ from stratckpt.risks import Risk
 from stratckpt.strategy.model import Strategy
 from stratckpt.views import training
 from stratckpt.views.viewed import Viewed
+from stratckpt.workflows import huggingface
 from stratckpt.workflows.arithmetic import steps as arithmetic
 from stratckpt.workflows.viewing import arranged, chosen, note_dtypes, view
 
@@ -80,10 +81,12 @@ def prepare(source: Checkpoint, viewed: Viewed, reading: Reading, writing: Writi
 
     `viewed` is `source` with its origin, after any arithmetic.
     """
+    if _is_import_without_job(viewed.checkpoint, writing):
+        viewed = huggingface.for_trainer(viewed, writing.trainer)
     target = Target.of(viewed, writing, reading.accepted)
     if target.form.is_model_folder:
         return _as_model_folder(source, viewed, target, reading, writing)
-    if _is_model_to_import(viewed.checkpoint, target):
+    if _is_model_to_import(viewed.checkpoint, target.to):
         reading = replace(reading, names="mindformers")
     origin = viewed.origin
     skipped = writing.skip_samples
@@ -120,9 +123,14 @@ def _as_model_folder(
     return Prepared(source, viewed, assignment, target, placed, None)
 
 
-def _is_model_to_import(run: Checkpoint, target: Target) -> bool:
+def _is_import_without_job(run: Checkpoint, writing: Writing) -> bool:
+    if writing.form and form_named(writing.form).is_model_folder:
+        return False
+    return isinstance(to := writing.to or Degrees(), Degrees) and _is_model_to_import(run, to)
+
+
+def _is_model_to_import(run: Checkpoint, to: Job | Strategy | Degrees | None) -> bool:
     """Whether this is a Hugging Face model, unless a strategy shows a job that has its names."""
-    to = target.to
     is_taken_as_named = (isinstance(to, Degrees) and to.like is not None) or (
         isinstance(to, Strategy) and has_huggingface_names(to.parameters)
     )

@@ -57,12 +57,14 @@ def imported(
     if job:
         ours, keys = _model_of_job(job, resized, run.path)
     else:
+        if viewed.origin.trainer in theirs.family.trainers:
+            theirs, resized = (replace(m, trainer=viewed.origin.trainer) for m in (theirs, resized))
         ours, keys = _model_like(theirs, like), _keys_of_any_job(resized, config)
     ours = _with_options(ours, reading.model_options, is_job=job is not None)
     if edits.vocab is not None:  # The rows are as the source has them, until the next step.
         ours = ours.with_keys({"vocab_size": theirs.sizes.vocabulary})
     if ours.trainer not in ours.family.trainers:
-        raise StratckptError(f"MindFormers has no {ours.trainer} form of {ours.family.name}")
+        raise ours.family.lacks(ours.trainer)
     tensors = _fitted(tensors, theirs, ours, run.path)
 
     wanted = shared_parameters(ours)

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from tests import naive
-from tests.support import cli
+from tests.support import cli, fails
 from tests.views.support import PAIRS, config_in, in_folder, ours, theirs
 
 V4, FP4 = PAIRS / "deepseek_v4", PAIRS / "deepseek_v4_fp4"
@@ -32,6 +32,14 @@ def test_it_comes_back_through_stages_experts_and_mp(out, tmp_path):
     cli("reshard", cut, "--as", "huggingface", "--model", V4 / "hf", "-o", out)
     assert in_folder(out) == theirs("deepseek_v4")
     assert config_in(out) == config_in(V4 / "hf")
+
+
+def test_without_a_job_it_is_cut_for_the_only_trainer_that_has_it(out, tmp_path):
+    words = "reshard", V4 / "hf", "--dp", 2, "--ep", 2, "-o", tmp_path / "start"
+    fails(*words, "--trainer", "graph", saying="--trainer pynative")
+    assert "expert_parallel: 2" in cli(*words).out
+    cli("reshard", tmp_path / "start", "--as", "huggingface", "--model", V4 / "hf", "-o", out)
+    assert in_folder(out) == theirs("deepseek_v4")
 
 
 def test_fp4_and_fp8_come_back_as_transformers_dequantizes_them(out, tmp_path):
