@@ -129,6 +129,18 @@ def launch_keys(new: Parallelism, loading: Loading) -> keys.Keys:
     return {keys.USE_PARALLEL: False, keys.RESHARDS_ON_LOAD: False} if loading == UNIFIED else {}
 
 
+def misloads_fused_state(config: Config, degrees: Parallelism) -> bool:
+    """Whether a resume from Checkpoint 2.0 would stop at the fused AdamW's moments.
+
+    MindSpore finds a moment's stage by its prefix, and lacks `exp_avg`. So the last stage is given
+    slices of moments that it holds whole.
+    """
+    is_fused = any(map(config.get, keys.FUSED_OPTIMIZER))
+    is_sharded = degrees.opt_shard != "off" and degrees.replicas > 1
+    is_cut = degrees.mp > 1 or degrees.ep > 1 or is_sharded
+    return degrees.trainer == "graph" and degrees.pp > 1 and is_fused and is_cut
+
+
 def is_saver(callback: object) -> bool:
     return isinstance(callback, dict) and callback.get("type") == "CheckpointMonitor"
 

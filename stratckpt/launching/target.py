@@ -1,7 +1,7 @@
 """What a reshard is for: the job, and the form that it loads."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.checkpoint.outline import Outline
@@ -10,7 +10,8 @@ from stratckpt.forms.form import Form
 from stratckpt.forms.registry import form_loaded_by, form_named, sharded_form_of
 from stratckpt.jobs.adapting import adapt
 from stratckpt.jobs.job import Job
-from stratckpt.jobs.loading import CHECKPOINT2
+from stratckpt.jobs.loading import CHECKPOINT2, SAFETENSORS_RANKS, misloads_fused_state
+from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.launching.deriving import derive, read_target
 from stratckpt.models import Trainer
 from stratckpt.options import Degrees, Edits, StrPath
@@ -95,6 +96,13 @@ class Target:
         if self.job:
             return Trainee(self.job.trainer, Optimizer.of_job(self.job))
         return Trainee(origin.trainer, None)
+
+    def resumable(self, new: Parallelism) -> "Target":
+        """This target, in rank folders if its job could not resume from Checkpoint 2.0."""
+        is_checkpoint2 = self.form.loading == CHECKPOINT2
+        if is_checkpoint2 and self.job and misloads_fused_state(self.job.config, new):
+            return replace(self, form=form_loaded_by(SAFETENSORS_RANKS))
+        return self
 
     def knows_dp(self, origin: Origin) -> bool:
         """Whether dp can be told from cp, which layouts do not show."""

@@ -26,6 +26,7 @@ from stratckpt.launching.target import Target, Writing
 from stratckpt.models.comparing import differences
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import JOB_FILE, Degrees, Reading
+from stratckpt.origin.facts import Origin
 from stratckpt.planning.targeting import Assignment, Targeting
 from stratckpt.risks import Risk
 from stratckpt.strategy.model import Strategy
@@ -96,11 +97,14 @@ def prepare(source: Checkpoint, viewed: Viewed, reading: Reading, writing: Writi
     viewed = viewed.showing(with_counters(viewed.checkpoint, writing.counters))
     viewed = training.with_needed_counters(viewed, target.form.needed_counters, target.job)
     viewed, skipped = training.resumed_by(viewed, target.trainee(viewed.origin), skipped)
+    _require_whole_state(viewed, origin, target)
     target = _fitting(viewed, target, reading, writing)
     viewed = _as_model_of(viewed, target)
 
     saved_batch = viewed.origin.position.batch_size if viewed.origin.resumes else None
     placed = place(viewed, target, writing.new_batch or saved_batch, reading.accepted)
+    if viewed.origin.resumes and not (writing.form or writing.remove_redundancy):
+        target = target.resumable(placed.parallelism)
     viewed = training.with_buffers_of(viewed, placed.strategy)
     targeting = Targeting(viewed.checkpoint, reading, keep_unlisted=writing.keep_unlisted)
     assignment = (
@@ -148,13 +152,17 @@ def _as_model_of(viewed: Viewed, target: Target) -> Viewed:
     return replace(viewed, origin=replace(viewed.origin, model=model.completed_by(saved)))
 
 
+def _require_whole_state(viewed: Viewed, saved: Origin, target: Target) -> None:
+    """Refuse a part of the optimizer's state, unless it is a plain copy of all there is."""
+    for problem in incomplete_state(viewed.checkpoint, viewed.origin):
+        if target.job or saved.resumes or viewed.origin.resumes:
+            raise problem.error()
+        warn(f"{problem.file}: {problem.message}")
+
+
 def _fitting(viewed: Viewed, target: Target, reading: Reading, writing: Writing) -> Target:
     """Refuse a job that would not take up the tensors. The saved job may be left out instead."""
     outline, origin = Outline.of(viewed.checkpoint), viewed.origin
-    for problem in incomplete_state(viewed.checkpoint, origin):
-        if target.job or origin.resumes:
-            raise problem.error()
-        warn(f"{problem.file}: {problem.message}")  # The copy is no worse than its source.
     if not target.job:
         return target
     job = viewed.keyed(target.job)

@@ -99,7 +99,7 @@ def test_what_the_other_trainers_job_drops_is_found_too(job):
         ({"checkpoint": None, "load_checkpoint": str(GRAPH), "resume_training": True}, ["FIT013"]),
         ({"runner_config.batch_size": 3}, ["FIT006"]),
         ({"optimizer.weight_decay": 0.1}, ["FIT006"]),
-        ({"optimizer.use_fused": True}, ["FIT010"]),
+        ({"optimizer.use_fused": True}, ["FIT010", "JOB032"]),
         ({f"{MODEL}.use_interleaved_weight_layout_mlp": False}, ["FIT011"]),
     ],
 )

@@ -32,6 +32,8 @@ MODELS = {
     ),
     "moe": ("moe_dp4_mp2_ep4_opt", GQA | {"moe_intermediate_size": 8}),
     "deepseek": ("deepseek_tiny_dp4_ep4_opt", {}),
+    # Under Muon and mp, the compiler crashes on the tiny sample's sizes.
+    "deepseek_wide": ("deepseek_muon_dp4_mp2_ep2_opt2", {"vocab_size": 64, "num_hidden_layers": 2}),
     "deepseek_concat": ("deepseek_tiny_dp4_ep4_opt", {"mla_qkv_concat": True}),
 }
 """A sample job, and the changes to its model."""
@@ -53,9 +55,10 @@ SETTINGS = [
     "moe fused ckpt --dp 2 --ep 2 --pp 2",
     "moe adamw safetensors --devices 64",
     "deepseek adamw unified --dp 2 --mp 2 --ep 2",
-    "deepseek muon safetensors --dp 2 --mp 2 --ep 2",
-    "deepseek muon checkpoint2 --dp 1 --mp 2 --ep 2",
-    "deepseek_concat fused checkpoint2 --dp 2 --mp 2 --pp 2 --ep 2",
+    "deepseek_wide muon safetensors --dp 2 --mp 2 --ep 2",
+    "deepseek muon checkpoint2 --dp 2 --mp 2 --pp 2 --ep 2",
+    "deepseek_concat adamw checkpoint2 --dp 2 --mp 2 --pp 2 --ep 2",
+    "deepseek_concat fused safetensors --dp 2 --mp 2 --pp 2 --ep 2",
     "deepseek muon unified --dp 2 --pp 2",
 ]
 """The model, the optimizer, the output's form and the flags."""

@@ -6,6 +6,7 @@ STRATCKPT_ORACLE must have MindFormers too. A compile takes about 15 s for each 
 import json
 import os
 import random
+import shutil
 import subprocess
 
 import pytest
@@ -122,25 +123,10 @@ def unbroken(tmp_path_factory):
 def test_the_written_job_resumes_bit_for_bit(unbroken, form, tmp_path):
     folder, steps = unbroken
     many, back = tmp_path / "many", tmp_path / "back"
-    degrees = "--dp", 2, "--mp", 2, "--pp", 2, "--opt-shard", "full", "--opt-threshold", 0
+    degrees = "--dp 1 --mp 2 --pp 2 --cp 2 --opt-shard full --opt-threshold 0".split()
     source = folder / "output", "--step", 4, "--config", folder / "job.yaml"
     cli("reshard", *source, *degrees, "--as", form, "-o", many)
-    cli(
-        "reshard",
-        many,
-        "--config",
-        many / "job.yaml",
-        "--dp",
-        1,
-        "--mp",
-        1,
-        "--pp",
-        1,
-        "--as",
-        form,
-        "-o",
-        back,
-    )
+    cli("reshard", many, "--to", folder / "job.yaml", "--as", form, "-o", back)
     assert train(back / "job.yaml", tmp_path / "resumed") == steps[4:]
 
 
@@ -152,7 +138,8 @@ def test_the_printed_keys_resume_bit_for_bit(unbroken, form, tmp_path):
         return new
 
     folder, steps = unbroken
-    outcome = cli("reshard", folder / "output", "--step", 4, "--as", form, "-o", tmp_path / "out")
+    run = shutil.copytree(folder / "output", tmp_path / "apart" / "from its job")
+    outcome = cli("reshard", run, "--step", 4, "--as", form, "-o", tmp_path / "out")
     values = merged(parsed((folder / "job.yaml").read_text()), printed_keys(outcome))
     job = tmp_path / "job.yaml"
     job.write_text(json.dumps(values))

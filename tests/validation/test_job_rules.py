@@ -19,6 +19,7 @@ SHARDING = "parallel.parallel_optimizer_config"
 SIZE, SCHEDULER = f"{SHARDING}.optimizer_weight_shard_size", f"{PIPELINE}.pipeline_scheduler"
 RECOMPUTE, RAMP = "recompute_config.recompute", "training.rampup_batch_size"
 MUON, LOADS = {"optimizer.type": "Muon"}, {"load_checkpoint": "saves"}
+RESUMES = {"checkpoint": {"load_path": "saves", "no_load_optim": False}}
 FOLDED = {SCHEDULER: "zero_bubble_v", f"{DEGREES}.micro_batch_num": 4}
 EAGER_CP = {"parallelism.context_parallel": 2, "model.use_attn_mask_compression": True}
 EAGER_DENSE = {"model": {"model_type": "qwen3"}, "parallelism.expert_parallel": 1}
@@ -139,6 +140,7 @@ CASES = [
     Case("JOB019", DENSE, SIZE, 16, 3),
     Case("JOB023", CONTEXT, f"{DEGREES}.ulysses_degree_in_cp", 4, 2),
     Case("JOB023", CONTEXT, f"{MODEL}.use_flash_attention", None, True),
+    Case("JOB032", "graph", "optimizer.use_fused", True, False, RESUMES),
     Case("JOB030", DENSE, "context.max_device_memory", "0.001GB", "1GB"),
 ]
 

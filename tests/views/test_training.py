@@ -24,10 +24,19 @@ def test_the_fused_adamw_has_other_names_and_counts_from_minus_one(tmp_path):
     assert found[f"exp_avg.{HEAD}"] == before[f"adam_m.{HEAD}"]
     assert found[f"exp_avg_sq.{HEAD}"] == before[f"adam_v.{HEAD}"]
     assert not [name for name in found if name.startswith("adam_")]
-    assert document(there, "common")["global_step"] == saved["global_step"] - 1
-    assert document(there, "common")["step_num"] == saved["step_num"]
+    assert found["global_step"].array.item() == saved["global_step"] - 1
+    assert found["step_num"].array.item() == saved["step_num"]
     cli("reshard", there, "--to", yaml_of("graph"), "-o", back)
     cli("diff", "--values", GRAPH, back)
+
+
+def test_a_fused_pipeline_gets_the_form_that_it_can_resume_from(tmp_path):
+    out = tmp_path / "out"
+    words = "reshard", GRAPH, "--to", varied("graph", tmp_path / "fused.yaml", FUSED), "-o", out
+    fails(*words, "--as", "checkpoint2", saying="--as safetensors")
+    cli(*words)
+    assert (out / "checkpoint" / "rank_7").is_dir()
+    cli("validate", out / "job.yaml", "--resumes", out)
 
 
 def test_the_pynative_trainers_fused_adamw_keeps_the_names(tmp_path):

@@ -80,7 +80,7 @@ def test_mindspore_transforms_a_run_that_was_derived_here(mindspore, tmp_path):
 
 def test_load_distributed_checkpoint_slices_the_unified_folder(mindspore, tmp_path):
     unified, sliced, target = tmp_path / "unified", tmp_path / "sliced", RUNS["dp2_mp4_opt"]
-    cli("reshard", SOURCE, "--as", "unified", "-o", unified)
+    cli("reshard", SOURCE, "--as", "unified", "--global-batch-size", 8, "-o", unified)
     mindspore("slice_unified", unified, target / "strategy/ckpt_strategy_rank_0.ckpt", sliced, 8)
     for rank, expected in enumerate(naive.load_run(target)):
         found = naive.load(sliced / f"rank_{rank}" / "net.safetensors")
@@ -194,17 +194,8 @@ def test_both_trainers_saves_load_when_written_again(mindspore, tmp_path, run, o
 
 def test_a_checkpoint2_without_counters_loads(mindspore, tmp_path):
     source = naive.save(tmp_path / "w.safetensors", PARAMETERS)
-    cli(
-        "reshard",
-        source,
-        "--to",
-        RUNS["dp2_mp4"],
-        "--allow-missing",
-        "--as",
-        "checkpoint2",
-        "-o",
-        tmp_path / "out",
-    )
+    options = "--to", RUNS["dp2_mp4"], "--allow-missing", "--no-optimizer", "--as", "checkpoint2"
+    cli("reshard", source, *options, "-o", tmp_path / "out")
     common, loaded = mindspore("load_checkpoint2", tmp_path / "out/checkpoint", *PARAMETERS)
     assert (set(common.values()), loaded) == ({None}, PARAMETERS)
 

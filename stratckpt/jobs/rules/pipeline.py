@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from stratckpt.jobs import keys, recompute
 from stratckpt.jobs.degrees import FOLDING_SCHEDULER, read_chunks
+from stratckpt.jobs.loading import CHECKPOINT2, misloads_fused_state
 from stratckpt.jobs.parallelism import Parallelism, StagingError, offset_rows
 from stratckpt.jobs.rules.registry import GRAPH, Launch, Unmet, rule
 
@@ -69,6 +70,21 @@ def unfit_scheduler(launch: Launch) -> Iterator[Unmet]:
         elif reason := _graph_misfit(launch, config.get(key)):
             is_fatal = launch.is_current or config.get(key) != "seqvpp"
             yield Unmet(key, reason, changes={key: _PLAIN} if is_fatal else {}, is_fatal=is_fatal)
+
+
+@rule("JOB032", *GRAPH)
+def fused_state_in_stages(launch: Launch) -> Iterator[Unmet]:
+    """A pipeline with the fused AdamW resumes from Checkpoint 2.0.
+
+    If any weight is cut, the last stage fails to load the other stages' moments. Rank folders load.
+    """
+    job = launch.job
+    is_resume = job.loading == CHECKPOINT2 and job.load_path and job.resumes
+    if is_resume and misloads_fused_state(launch.config, launch.degrees):
+        message = "a pipeline cannot load this optimizer's state from Checkpoint 2.0"
+        yield Unmet(
+            keys.FUSED_OPTIMIZER[0], message, "reshard --as safetensors, or set it to False"
+        )
 
 
 def _graph_misfit(launch: Launch, name: str | None) -> str | None:

@@ -91,7 +91,8 @@ def _data(carrier: Carrier) -> dict[str, Any]:
     # There is one seed for both, and the order of the data is what has to go on.
     carrier.put("training.seed", data_seed if shared.is_shuffled(loader) else seed)
     if not shared.names_data(loader):
-        carrier.put("train_dataset.dataloader", loader or None)
+        # The parser needs a type even so.
+        carrier.put("train_dataset.dataloader", {"type": table.MEGATRON, **loader})
         return loader
     is_megatron = loader.get("type") == table.MEGATRON
     masks = loader
