@@ -11,6 +11,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cmp_to_key
+from itertools import groupby
+from math import inf
 from typing import NamedTuple
 
 from stratckpt.checkpoint.model import Step
@@ -65,7 +67,9 @@ def by_launch(
             for step, found in steps.items():
                 launches[key][step].setdefault(rank, []).extend(found)
     groups = {
-        key: [FileGroup(step, key.restart, steps[step], folders) for step in _descending(steps)]
+        key: _newest_first(
+            [FileGroup(x, key.restart, steps[x], folders) for x in _descending(steps)]
+        )
         for key, steps in launches.items()
     }
     if len({key.prefix for key in groups}) == 1:
@@ -94,6 +98,28 @@ def _sorted_out(names: Sequence[str]) -> _Names:
 
 def _descending(steps: Mapping[Step | None, object]) -> list[Step | None]:
     return sorted(steps, key=lambda step: step or (-1, -1), reverse=True)
+
+
+def _newest_first(by_name: Sequence[FileGroup]) -> list[FileGroup]:
+    """Put one launch's saves in their true order.
+
+    A name's second number counts from the launch's start, modulo the length of an epoch. So after a
+    resume in mid-epoch it wraps around within each later epoch, and only counters show where.
+    """
+    indexer, ordered = WeightIndexer(), []
+
+    def done(group: FileGroup) -> float:
+        with suppress(FormatError, FileNotFoundError):
+            return position_of(group, indexer).global_step or 0
+        return inf  # It is most likely the one that was being written.
+
+    for epoch, found in groupby(by_name, key=lambda group: group.step.epoch if group.step else 0):
+        saves = list(found)
+        may_wrap = epoch > 1 and saves[1:]
+        if may_wrap and not inf > done(saves[0]) >= done(saves[-1]):
+            saves.sort(key=done, reverse=True)
+        ordered += saves
+    return ordered
 
 
 def _launch_of(

@@ -35,7 +35,7 @@ def scale_keys(before: Config, old: Parallelism, after: Config, new: Parallelism
 def schedule_keys(config: Config, trainer: Trainer, old_batch: int, new_batch: int) -> keys.Keys:
     """The lengths in steps that cover the same samples at a new batch.
 
-    On loading, the trainer rescales the global step but none of these.
+    On loading, the trainer rescales the step but none of these.
     """
 
     def rescaled(name: object, value: object) -> object:

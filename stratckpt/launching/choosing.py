@@ -78,6 +78,8 @@ def _no_setting(search: Search, devices: int) -> NoSettingError:
     elif settings:
         closest = search.judge(settings[0])
         message += f". With {closest.parallelism.setting.degrees}, {closest.obstacle}"
+    if search.job and not (search.counts.kv_heads or search.counts.heads):
+        ways.append("state the model's heads, so that mp may grow")
     ways = ways or [f"`stratckpt infer degrees -v … --devices {devices}` says more"]
     where = search.job.path if search.job else ""
     return NoSettingError(message, nearest, where=where, hint="; or ".join(ways))

@@ -53,6 +53,7 @@ class LaunchSettings:
     def job(self, template: Job) -> Job:
         """The job to launch. Raises unless the trainer takes it, and it trains on as before."""
         template, choice = self._as_launched(template), self._batch_choice
+        template = template.with_keys(self._sink_keys(template))
         loads = template.with_keys(self._model_keys | self._path_keys(template))
         loads = loads.with_keys(self._loading_keys(template) | dict(self.more_keys))
         size = choice.size_for(template, self.counts)
@@ -113,6 +114,16 @@ class LaunchSettings:
         if is_parallel(job.config, job.stated):
             return job
         return job.with_keys(needed_keys(config, [(keys.ACCUMULATION, 1, True)]))
+
+    def _sink_keys(self, template: Job) -> keys.Keys:
+        """Keep a job of several epochs in sink mode, once its saves count sunk steps as epochs."""
+        config, saved = template.config, self.saved_job
+        if not (self.resumes and saved and template.trainer == "graph"):
+            return {}
+        was_sunk = saved.trainer == "pynative" or saved.config.switch(keys.SINK_MODE, default=True)
+        is_sunk = config.switch(keys.SINK_MODE, default=True)
+        is_needed = was_sunk and not is_sunk and config.count(keys.EPOCHS) > 1
+        return {keys.SINK_MODE: True, keys.SINK_SIZE: 1} if is_needed else {}
 
     def _path_keys(self, template: Job) -> keys.Keys:
         found = absolute_path_keys(template.config)

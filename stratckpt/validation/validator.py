@@ -109,11 +109,8 @@ class Validator:
         of_run = list(replace(self, devices=None)._run(self.resumes))
         yield from of_run
         if _is_sound(of_run):
-            source = Outline.of(inspect_run(self.resumes, self.reading))
             try:
-                yield from resume_findings(
-                    Job.read(path), self.resumes, source, self.reading, self.devices
-                )
+                yield from resume_findings(Job.read(path), self.resumes, self.reading, self.devices)
             except ProblemError as error:
                 if _is_sound(findings):  # Else the job's own fault is the cause.
                     yield finding_for(

@@ -79,7 +79,7 @@ def with_epochs(
         if origin.parallelism.trainer == "pynative"
         else _sunk_steps(origin.job or template or job)
     )
-    sunk, epochs = _sunk_steps(job), job.config.count("runner_config.epochs")
+    sunk, epochs = _sunk_steps(job), job.config.count(keys.EPOCHS)
     if sunk and sunk != was:
         counted = batches // sunk
     elif sunk or not (was or epoch > epochs):
@@ -95,6 +95,25 @@ def with_epochs(
         return viewed
     tensors = {**run.tensors, _EPOCH: counter_tensor(_EPOCH, counted)}
     return replace(viewed, checkpoint=replace(run, tensors=tensors))
+
+
+def with_step_for_batch(viewed: Viewed, size: int) -> Viewed:
+    """`viewed` such that a resume from Checkpoint 2.0 counts its steps in batches of `size`.
+
+    The trainers rescale the step in common.json. But the learning rate follows the optimizer's own
+    count, and they load that as it is if a file lists it.
+    """
+    run, origin = viewed.checkpoint, viewed.origin
+    step, saved = origin.position.step, origin.position.batch_size
+    if not (origin.resumes and step and saved) or saved == size:
+        return viewed
+    if origin.trainer == "graph":  # Unlisted, it is taken from common.json.
+        extras = {name: n for name, n in run.extras.items() if name != GLOBAL_STEP}
+        return replace(viewed, checkpoint=replace(run, extras=extras))
+    lags = bool(origin.optimizer and origin.optimizer.lags)
+    run = _with_counters(run, {BATCH_SIZE: size})
+    run = _counted_for_pynative(run, step * saved // size, origin.position.samples, lags=lags)
+    return replace(viewed, checkpoint=run)
 
 
 def with_needed_counters(viewed: Viewed, needed: Collection[str], job: Job | None) -> Viewed:

@@ -16,6 +16,8 @@ from stratckpt.findings import Fault
 from stratckpt.forms.huggingface import config_path
 from stratckpt.forms.registry import form_named, form_of_checkpoint
 from stratckpt.jobs.job import Job
+from stratckpt.jobs.keys import BATCH_RAMP
+from stratckpt.jobs.loading import CHECKPOINT2
 from stratckpt.launching.fit import fit, require_fit
 from stratckpt.launching.fit.loading import has_layouts_of
 from stratckpt.launching.fit.training import incomplete_state
@@ -52,9 +54,15 @@ class Prepared:
 
     def for_job(self, job: Job | None) -> "Prepared":
         """This with the counters that depend on the keys of the job as it is written."""
-        if not (job and self.launch):
+        if not self.launch:
             return self
-        viewed = training.with_epochs(self.viewed, self.target.job, job, self.launch.accepted)
+        viewed, size = self.viewed, self.launch.writing.new_batch
+        if job:
+            viewed = training.with_epochs(viewed, self.target.job, job, self.launch.accepted)
+            has_ramp = job.config.get(BATCH_RAMP)  # Its steps have no one batch.
+            size = None if has_ramp else job.batch_size(self.placed.parallelism)
+        if size and self.target.form.loading == CHECKPOINT2:
+            viewed = training.with_step_for_batch(viewed, size)
         if viewed is self.viewed:
             return self
         tensors = viewed.checkpoint.tensors

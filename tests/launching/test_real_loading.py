@@ -33,7 +33,7 @@ MODELS = {
     "moe": ("moe_dp4_mp2_ep4_opt", GQA | {"moe_intermediate_size": 8}),
     "deepseek": ("deepseek_tiny_dp4_ep4_opt", {}),
     # Under Muon and mp, the compiler crashes on the tiny sample's sizes.
-    "deepseek_wide": ("deepseek_muon_dp4_mp2_ep2_opt2", {"vocab_size": 64, "num_hidden_layers": 2}),
+    "deepseek_wide": ("deepseek_dp2_mp2_ep4_opt", {"vocab_size": 64, "num_hidden_layers": 2}),
     "deepseek_concat": ("deepseek_tiny_dp4_ep4_opt", {"mla_qkv_concat": True}),
 }
 """A sample job, and the changes to its model."""

@@ -193,11 +193,12 @@ def test_both_trainers_saves_load_when_written_again(mindspore, tmp_path, run, o
 
 
 def test_a_checkpoint2_without_counters_loads(mindspore, tmp_path):
-    source = naive.save(tmp_path / "w.safetensors", PARAMETERS)
-    options = "--to", RUNS["dp2_mp4"], "--allow-missing", "--no-optimizer", "--as", "checkpoint2"
+    weights = {name: one for name, one in PARAMETERS.items() if not name.startswith("adam_")}
+    source = naive.save(tmp_path / "w.safetensors", weights)
+    options = "--to", RUNS["dp2_mp4"], "--allow-missing", "--as", "checkpoint2"
     cli("reshard", source, *options, "-o", tmp_path / "out")
-    common, loaded = mindspore("load_checkpoint2", tmp_path / "out/checkpoint", *PARAMETERS)
-    assert (set(common.values()), loaded) == ({None}, PARAMETERS)
+    common, loaded = mindspore("load_checkpoint2", tmp_path / "out/checkpoint", *weights)
+    assert (set(common.values()), loaded) == ({None}, weights)
 
 
 @pytest.mark.parametrize("suffix", ["-3_120", "_1-3_120"])

@@ -64,7 +64,7 @@ def rounded_on_load(source: Outline, origin: Origin, job: Job) -> Iterator[Probl
     if narrowed:
         dtype = expected[narrowed[0]].dtype
         message = f"the job would round {_listed(narrowed, expected)} to {dtype}"
-        hint = f"set the saved job's params_dtype, or cast them with --dtype {dtype}"
+        hint = f"set the saved job's params_dtype, or cast them: `reshard --dtype {dtype}`"
         yield _problem(job, Fault.OTHER_MODEL, message, hint)
 
 

@@ -24,10 +24,12 @@ def prune(
     path: Location, policy: Policy, reading: Reading, progress: Progress, *, yes: bool
 ) -> Pruned:
     path.status()
+    if not path.is_dir():
+        raise StratckptError("this is a file", where=path, hint="give the job's output folder")
     _require_whole_run(path)
     root = (launch_roots(path) or [path])[0]
     # A `resume` that ran meanwhile could load a save that is about to go.
-    with exclusive(root / LOCK) if yes and path.is_dir() else nullcontext():
+    with exclusive(root / LOCK) if yes else nullcontext():
         path.store.refresh()
         history = History(root, replace(reading, step=None))
         verdicts = [one for one in judge(history, policy, progress) if one.save.stored.files()]

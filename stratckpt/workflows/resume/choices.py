@@ -39,6 +39,8 @@ class Choices:
         skips = before.skips if before else own.skips if own else ()
         remembered = notes.accept if notes.job == request.job_digest else []
         given = request.skip_batches
+        if given is None and notes.skip_batches and request.new_batch:
+            given = -(-skips[-1].samples // request.new_batch)  # As many as cover the same data.
         return cls(
             loaded=loaded,
             earlier_skips=skips[:-1] if notes.skip_batches else skips,

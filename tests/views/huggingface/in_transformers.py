@@ -14,7 +14,10 @@ def loaded(folder):
     import transformers
 
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
+        # The grouped kernel needs wider experts than some samples have.
+        folder,
+        output_loading_info=True,
+        experts_implementation="eager",
     )
     assert not loading["missing_keys"] and not loading["mismatched_keys"], loading
     return model

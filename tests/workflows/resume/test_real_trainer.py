@@ -84,3 +84,15 @@ def test_a_skip_outlasts_two_restarts(unbroken, tmp_path):
     write_job(tmp_path, preempted_after=1, checkpoint={"prefix": "tiny"})
     cli("resume", "job.yaml", "--devices", 1, "--step", 2, "--skip-batches", 1)
     assert [row for _ in range(3) for row in by_script(tmp_path)] == expected
+
+
+def test_a_new_batch_goes_on_at_the_same_learning_rate_from_either_form(tmp_path, monkeypatch):
+    found = []
+    for name, keys in (("ranks", {}), ("checkpoint2", {"checkpoint": {"prefix": "tiny"}})):
+        (folder := tmp_path / name).mkdir()
+        monkeypatch.chdir(folder)
+        write_job(folder, **keys)
+        by_hand(folder)
+        cli("resume", "job.yaml", "--devices", 1, "--step", 4, "--new-batch", 4)
+        found.append(by_script(folder))
+    assert [row["step"] for row in found[0]] == [3] and found[0] == found[1]

@@ -192,6 +192,44 @@ def test_a_new_batch_is_remembered_with_its_schedule(kind, restart):
     )
 
 
+@each_trainer
+def test_a_skip_covers_the_same_data_under_a_new_batch(kind, restart):
+    write_job(kind)
+    saved = restart(4).train(4)
+    restart(4, "--skip-batches", 3)
+    for options in (["--new-batch", 4], []):
+        assert restart(2, *options).state == saved.skipping(3)._replace(step=8)
+
+
+def test_a_job_of_several_epochs_keeps_the_sink_mode_that_it_was_given(restart):
+    runner = {"batch_size": 4, "sink_mode": False, "epochs": 3}
+    write_job("ranks", runner_config=runner)
+    restart(4).train(2)
+    saved = (sunk := restart(4)).train(2)
+    assert sunk.job["runner_config"]["sink_mode"]
+    launch = restart(1)
+    assert (launch.state, launch.job["runner_config"]["sink_mode"]) == (saved, True)
+
+
+def test_validate_takes_a_resharded_launch_for_one_that_resumes(trained, restart):
+    launch = restart(2)
+    cli("validate", launch.path, "--resumes", OUTPUT)
+    launch.train(2)
+    assert "FIT013" in cli("validate", launch.path, "--resumes", OUTPUT, code=1).said
+
+
+def test_names_that_wrap_around_within_an_epoch_are_ordered_by_their_counters(restart):
+    write_job("ranks")
+    launch = restart(4)
+    saved = [launch.train(2) for _ in range(3)][-1]
+    for old, new in (("1_2", "3_6"), ("1_4", "3_2"), ("1_6", "3_4")):
+        for path in launch.saves.glob(f"*/*-{old}.*"):
+            path.rename(str(path).replace(old, new))
+    for path in launch.saves.glob("*/meta.json"):
+        path.unlink()
+    assert restart(4).state == saved
+
+
 def test_no_setting_names_the_counts_that_work(trained):
     before = snapshot(OUTPUT)
     fails(*LINE, 3, saying=["no setting fits 3 devices", "--devices 2 or --devices 4"])

@@ -150,6 +150,8 @@ class Launch:
             return State(value=value)
         step = int(counters["global_step"] * counters["global_batch_size"] / self.batch)
         if self.kind == "pynative":
+            # The learning rate follows the optimizer's own count, which is loaded as it is.
+            assert {x["global_step"].item() for x, _ in files if "global_step" in x} == {step}
             return State(step, counters["consumed_samples"], value)
         return State(step, (job.get("data_skip_steps") or step) * self.batch, value)
 
