@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from stratckpt.cli.options import option
+from stratckpt.errors import StratckptError
 from stratckpt.options import Edits
 
 EDITS, ARITHMETIC = "Changing tensors", "Adapters, averages and FP8"
@@ -47,7 +48,7 @@ def edit_options(
         bool, option("--merge-lora", "Add the run's LoRA adapters into its weights.", ARITHMETIC)
     ] = False,
     adapter: Annotated[
-        str | None,
+        list[str] | None,
         option("--adapter", "Merge a PEFT folder, or a save of adapters alone.", ARITHMETIC, "DIR"),
     ] = None,
     lora_alpha: Annotated[
@@ -71,6 +72,8 @@ def edit_options(
         option("--quantize", "With --as huggingface, store projections in 8 bits.", ARITHMETIC),
     ] = None,
 ) -> Edits:
+    if adapter and adapter[1:]:
+        raise StratckptError("--adapter is given twice", hint="merge one adapter at a time")
     return Edits(
         include=include or (),
         exclude=exclude or (),
@@ -78,7 +81,7 @@ def edit_options(
         dtype=dtype.value if dtype else None,
         vocab=vocab,
         merge_lora=merge_lora,
-        adapter=adapter,
+        adapter=adapter[0] if adapter else None,
         lora_alpha=lora_alpha,
         average=average,
         average_with=average_with or (),

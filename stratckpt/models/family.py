@@ -1,5 +1,6 @@
 """The terms in which a model family is described."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -105,6 +106,8 @@ class Hub:
     head: str = "lm_head.weight"
     other_names: Mapping[str, str] = field(default_factory=dict)
     """Substitutions, in order, from the other names that transformers saves."""
+    module_names: Mapping[str, str] = field(default_factory=dict)
+    """Substitutions, in order, to the names of transformers' modules, which peft goes by."""
     has_fp8_blocks: bool = True
     """Whether its quantized releases have FP8 blocks with a float32 `weight_scale_inv`."""
 
@@ -119,6 +122,18 @@ class Hub:
     refusals: Sequence[Refusal] = ()
     in_release_keys: Callable[[Keys], Keys] = dict
     """Respells a config.json that transformers saved as the family's release has it."""
+
+    def released_name(self, name: str) -> str:
+        return _substituted(name, self.other_names)
+
+    def module_name(self, name: str) -> str:
+        return _substituted(name, self.module_names)
+
+
+def _substituted(name: str, substitutions: Mapping[str, str]) -> str:
+    for pattern, new in substitutions.items():
+        name = re.sub(pattern, new, name)
+    return name
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from stratckpt.checkpoint.model import Checkpoint
 from stratckpt.core import names
 from stratckpt.errors import StratckptError
 from stratckpt.models import Model
+from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Edits
 from stratckpt.strategy.files import Operator
 from stratckpt.strategy.model import Strategy
@@ -24,6 +25,8 @@ _ALWAYS_FLOAT32 = ("e_score_correction_bias", "expert_bias", "expert_load", "inv
 def parameter_names(source: Checkpoint) -> list[str]:
     """The model's own tensors: not optimizer state, counters, or an optimizer's scalars."""
     trained, known = set(source.owners.values()), source.names
+    if has_huggingface_names(known):  # DeepSeek-V4 has a weight that looks like such a scalar.
+        trained.update(known)
 
     def is_parameter(name: str) -> bool:
         tensor = source.tensors.get(name)

@@ -3,16 +3,19 @@
 They read and write a model folder's small files. `views.huggingface` does the rest.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from stratckpt.errors import StratckptError, warn
+from stratckpt.findings import Problem
 from stratckpt.forms.huggingface import companions, config_path, encoded, read_config
 from stratckpt.jobs.job import Job
 from stratckpt.models import Model, Trainer, config_json
 from stratckpt.models.huggingface import CONFIG, has_huggingface_names
 from stratckpt.options import Edits, Reading
-from stratckpt.origin.evidence import whole_for
+from stratckpt.risks import Risk
 from stratckpt.storage.location import Location
+from stratckpt.text import some
 from stratckpt.views import hub
 from stratckpt.views.huggingface import exporting, importing
 from stratckpt.views.viewed import Viewed
@@ -33,10 +36,20 @@ def is_import(viewed: Viewed, reading: Reading, job: Job | None) -> bool:
 
 def for_trainer(viewed: Viewed, asked: Trainer | None) -> Viewed:
     """A model that no job is named for, as the `asked` trainer's, or else as its family's first."""
-    path, origin = config_path(viewed.checkpoint.path), viewed.origin
+    path = config_path(viewed.checkpoint.path)
     trainer = asked or config_json.model_of(read_config(path), path).trainer
-    degrees = replace(origin.degrees, parallelism=whole_for(trainer, origin.parallelism))
-    return viewed.showing(viewed.checkpoint, trainer=trainer, degrees=degrees)
+    return importing.as_saved_by(trainer, viewed)
+
+
+def require_computable(viewed: Viewed, accepted: Collection[Risk]) -> None:
+    """Refuse to advise a job for a model that its trainer cannot compute."""
+    config = read_config(path := config_path(viewed.checkpoint.path))
+    model = config_json.model_of(config, path)
+    if viewed.origin.trainer in model.family.trainers:
+        model = replace(model, trainer=viewed.origin.trainer)
+    if found := importing.beyond_any_job(model, config):
+        message = f"no job computes this model: it would have {some(list(map(str, found)), 4)}"
+        Risk.OTHER_MODEL.refuse(Problem(message, path), accepted)
 
 
 def imported(

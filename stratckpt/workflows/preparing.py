@@ -97,6 +97,8 @@ def prepare(source: Checkpoint, viewed: Viewed, reading: Reading, writing: Writi
         return _as_model_folder(source, viewed, target, reading, writing)
     if _is_model_to_import(viewed.checkpoint, target.to):
         reading = replace(reading, names="mindformers")
+        if not target.job:  # With one, `fit` compares the two.
+            huggingface.require_computable(viewed, reading.accepted)
     origin = viewed.origin
     skipped = writing.skip_samples
     if origin.resumes:

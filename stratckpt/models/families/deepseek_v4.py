@@ -266,6 +266,28 @@ _OTHER_NAMES = {
         for name, new in _MLP_NAMES.items()
     },
 }
+_MODULE_NAMES = {
+    r"^embed\.": "model.embed_tokens.",
+    r"^head\.": "lm_head.",
+    r"^(?=layers\.|norm\.)": "model.",
+    r"^hc_head_": "model.hc_head.hc_",
+    r"\.hc_(attn|ffn)_": r".\1_hc.",
+    r"\.attn_norm\.": ".input_layernorm.",
+    r"\.ffn_norm\.": ".post_attention_layernorm.",
+    r"\.attn_sink$": ".sinks",
+    r"\.attn\.": ".self_attn.",
+    r"\.compressor\.norm\.": ".compressor.kv_norm.",
+    r"\.indexer\.(compressor\.)?": ".compressor.indexer.",
+    r"\.weights_proj\.": ".scorer.weights_proj.",
+    r"\.wgate\.": ".gate_proj.",
+    r"\.ape$": ".position_bias",
+    r"\.q_norm\.": ".q_a_norm.",
+    r"\.w(q_a|q_b|o_a|o_b|kv)\.": r".\1_proj.",
+    **{
+        rf"\.{new.removesuffix('.')}\b": f".{name.removesuffix('.')}"
+        for name, new in _MLP_NAMES.items()
+    },
+}
 
 FAMILY = Family(
     name="deepseek_v4",
@@ -360,6 +382,7 @@ FAMILY = Family(
         embedding="embed.weight",
         head="head.weight",
         other_names=_OTHER_NAMES,
+        module_names=_MODULE_NAMES,
         has_fp8_blocks=False,
         defaults={
             "hidden_size": 4096,

@@ -11,8 +11,8 @@ from stratckpt.checkpoint.comparing import differing
 from stratckpt.checkpoint.model import Tensor
 from stratckpt.errors import StratckptError, warn
 from stratckpt.jobs.job import Job
-from stratckpt.models import NAMING_OPTIONS, Model, config_json
-from stratckpt.models.comparing import keys_to_import
+from stratckpt.models import NAMING_OPTIONS, Model, Trainer, config_json
+from stratckpt.models.comparing import Difference, differences, keys_to_import
 from stratckpt.models.forward import Keys
 from stratckpt.models.huggingface import (
     CONFIG,
@@ -23,6 +23,7 @@ from stratckpt.models.huggingface import (
     with_options_shown,
 )
 from stratckpt.options import Edits, Reading
+from stratckpt.origin.evidence import whole_for
 from stratckpt.origin.rows import RowOrders
 from stratckpt.storage.location import Location
 from stratckpt.views.building import renamed
@@ -75,8 +76,25 @@ def imported(
     run = replace(run, tensors=joined, strategy=None)
     model = replace(ours, settled=theirs.forward, unknown_keys=())
     rows = RowOrders.default(run.names, model)
-    viewed = viewed.showing(run, trainer=model.trainer, model=model, rows=rows)
+    if not job:
+        viewed = as_saved_by(model.trainer, viewed)
+    viewed = viewed.showing(
+        run, trainer=model.trainer, model=model, rows=rows, model_evidence=CONFIG
+    )
     return replace(viewed, model_keys={**viewed.model_keys, **keys})
+
+
+def as_saved_by(trainer: Trainer, viewed: Viewed) -> Viewed:
+    """A model's whole tensors, as if that trainer had saved them."""
+    origin = viewed.origin
+    degrees = replace(origin.degrees, parallelism=whole_for(trainer, origin.parallelism))
+    return viewed.showing(viewed.checkpoint, trainer=trainer, degrees=degrees)
+
+
+def beyond_any_job(theirs: Model, config: Keys) -> list[Difference]:
+    """What the model of a config.json computes that no keys make a job compute."""
+    job = _bare_job(theirs, config)
+    return differences(job.with_keys(keys_to_import(job, theirs)), theirs) if job else []
 
 
 def _model_of_job(job: Job, theirs: Model, where: object) -> tuple[Model, Keys]:
@@ -99,10 +117,14 @@ def _model_of_job(job: Job, theirs: Model, where: object) -> tuple[Model, Keys]:
 
 
 def _keys_of_any_job(theirs: Model, config: Keys) -> Keys:
-    """What a job must state, if it takes all that it can from `config`. A legacy one takes none."""
-    keys = {"type": "LlamaConfig"} if theirs.family.is_legacy else config
-    job = Model.of_job({}, theirs.trainer, inherited=keys)
+    job = _bare_job(theirs, config)
     return keys_to_import(job, theirs) if job else {}
+
+
+def _bare_job(theirs: Model, config: Keys) -> Model | None:
+    """The model of a job that takes all that it can from `config`. A legacy one takes none."""
+    keys = {"type": "LlamaConfig"} if theirs.family.is_legacy else config
+    return Model.of_job({}, theirs.trainer, inherited=keys)
 
 
 def _model_like(theirs: Model, like: Model | None) -> Model:

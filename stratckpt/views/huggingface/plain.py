@@ -5,8 +5,8 @@ element of a vector that MindFormers keeps as several parameters.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import reduce
 
 from stratckpt.checkpoint.model import Tensor
 from stratckpt.core.box import Box, Shape
@@ -40,11 +40,21 @@ def plain_tensors(
     tensors: Mapping[str, Tensor], config: Keys, model: Model, where: object
 ) -> dict[str, Tensor]:
     """The tensors of a folder, whose `config` describes `model`, without what loaders recompute."""
-    hub, vectors = model.family.hub, _split_vectors(model)
-    substitutions = [(re.compile(pattern), new) for pattern, new in hub.other_names.items()]
+    hub, plain = (
+        model.family.hub,
+        plain_names(dequantized_tensors(tensors, config, where), model, where),
+    )
+    if model.holds("tie_word_embeddings") and hub.embedding not in plain and hub.head in plain:
+        plain[hub.embedding] = renamed(plain.pop(hub.head), hub.embedding)
+    return plain
+
+
+def plain_names(tensors: Mapping[str, Tensor], model: Model, where: object) -> dict[str, Tensor]:
+    """Any of a model's unquantized tensors, taken apart and under the release's names."""
+    vectors = _split_vectors(model)
     plain: dict[str, Tensor] = {}
-    for tensor in _unstacked(dequantized_tensors(tensors, config, where).values()):
-        name = reduce(lambda text, one: one[0].sub(one[1], text), substitutions, tensor.name)
+    for tensor in _unstacked(tensors.values()):
+        name = model.family.hub.released_name(tensor.name)
         if name in plain:
             raise StratckptError(f"it has {name} twice, once as {tensor.name}", where=where)
         if tensor.shape == (vectors.get(name.rpartition(".")[2]),):
@@ -52,8 +62,6 @@ def plain_tensors(
             plain |= {one.name: one for one in split(tensor, lengths)}
         elif not name.endswith(_RECOMPUTED):
             plain[name] = renamed(tensor, name)
-    if model.holds("tie_word_embeddings") and hub.embedding not in plain and hub.head in plain:
-        plain[hub.embedding] = renamed(plain.pop(hub.head), hub.embedding)
     return plain
 
 
@@ -65,12 +73,16 @@ def without_copies(plain: Mapping[str, Tensor], model: Model) -> dict[str, Tenso
 
 def released_tensors(plain: Mapping[str, Tensor], model: Model) -> dict[str, Tensor]:
     """Plain tensors as the family's release has them: with whole vectors, and MTP's copies."""
-    tensors = {name: tensor for name, tensor in plain.items() if not name.endswith("]")}
-    vectors: dict[str, list[Tensor]] = {}
-    for found in filter(None, map(_ELEMENT.fullmatch, sorted(plain.keys() - tensors.keys()))):
-        vectors.setdefault(found[1], []).append(plain[found[0]])
-    tensors |= {name: joined(name, elements) for name, elements in vectors.items()}
+    tensors = with_whole_vectors(plain)
     return tensors | {name: renamed(tensors[of], name) for name, of in mtp_copies(model).items()}
+
+
+def with_whole_vectors(plain: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    elements = [found for found in map(_ELEMENT.fullmatch, sorted(plain)) if found]
+    tensors, vectors = dict(plain), defaultdict(list)
+    for found in elements:
+        vectors[found[1]].append(tensors.pop(found[0]))
+    return tensors | {name: joined(name, parts) for name, parts in vectors.items()}
 
 
 def is_readable(config: Keys) -> bool:
@@ -80,7 +92,7 @@ def is_readable(config: Keys) -> bool:
 
 def _method(config: Keys) -> object:
     settings = config[QUANTIZATION]
-    return settings.get("quant_method") if isinstance(settings, dict) else settings
+    return settings.get("quant_method") if isinstance(settings, dict) else "no quant_method"
 
 
 def _split_vectors(model: Model) -> dict[str, int]:

@@ -20,6 +20,7 @@ from stratckpt.models.huggingface import layer_of
 from stratckpt.origin.adapters import alpha_from, plain_number
 from stratckpt.text import dims, some
 from stratckpt.views import building
+from stratckpt.views.huggingface.plain import plain_names, with_whole_vectors
 from stratckpt.views.lora.updates import Update, Updates
 
 _PREFIX = "base_model.model."
@@ -100,7 +101,7 @@ class Settings:
 
 
 def read_updates(tensors: Mapping[str, Tensor], settings: Settings, alpha: float) -> Updates:
-    """A PEFT adapter's updates, under Hugging Face's names, with one tensor for each expert."""
+    """A PEFT adapter's updates, under the names of transformers' modules."""
     factors: dict[str, dict[str, Tensor]] = {}
     replaced, originals = {}, {}
     for key, tensor in tensors.items():
@@ -124,6 +125,17 @@ def read_updates(tensors: Mapping[str, Tensor], settings: Settings, alpha: float
     return Updates(settings.where, added, replaced, originals)
 
 
+def under_plain_names(updates: Updates, model: Model) -> Updates:
+    """A PEFT adapter's updates, for `model`'s plain tensors."""
+
+    def plain(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        named = {name: building.renamed(tensor, name) for name, tensor in tensors.items()}
+        return plain_names(named, model, updates.where)
+
+    added = {model.family.hub.released_name(name): one for name, one in updates.added.items()}
+    return Updates(updates.where, added, plain(updates.replaced), plain(updates.originals))
+
+
 def written(
     updates: Updates, alpha: float, model: Model, base: str | None
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -134,10 +146,14 @@ def written(
 
         transformers builds no MTP layer, and peft takes an absent projection for an expert's.
         """
-        built = (one for one in modules if (layer_of(one, model) or 0) < model.sizes.layers)
+        layers = {one: layer_of(hub.released_name(one), model) or 0 for one in modules}
+        built = (one for one, layer in layers.items() if layer < model.sizes.layers)
         return sorted(built, key=natural_order)
 
-    tensors = dict(updates.replaced)
+    hub = model.family.hub
+    tensors = {hub.module_name(n): one for n, one in with_whole_vectors(updates.replaced).items()}
+    added = {hub.module_name(name): update for name, update in updates.added.items()}
+    updates = Updates(updates.where, added, dict(tensors))
     modules = []
     experts: dict[str, dict[tuple[int, str], Update]] = {}
     for name, update in updates.added.items():

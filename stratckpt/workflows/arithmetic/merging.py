@@ -81,6 +81,8 @@ def with_adapter(
     require_in_view(viewed.checkpoint)
     if _is_peft(path):
         source, updates = _peft_updates(path, reading, edits)
+        if network := hub_model or viewed.origin.network:
+            updates = peft.under_plain_names(updates, network)
         return source, _with_hub_updates(viewed, updates, hub_model, folder)
     source, saved = open_one(path, reading)
     updates, trained = _saved_updates(saved, edits, reading), saved.origin.model
@@ -127,7 +129,10 @@ def _as_trained(viewed: Viewed, base: Model, trained: Model | None) -> Viewed:
     if has_huggingface_names(viewed.checkpoint.names):  # An export then states the difference.
         viewed = imported(viewed, Reading(), Edits(), None, like=trained)
     assert viewed.origin.model
+    found = differences(viewed.origin.model, trained)
+    mends = {key: value for one in found for key, value in one.keys.items()}
     model = replace(viewed.origin.model, settled={**base.forward, **trained.forward})
+    viewed = replace(viewed, model_keys={**viewed.model_keys, **mends})
     return viewed.showing(viewed.checkpoint, model=model, job=None)
 
 

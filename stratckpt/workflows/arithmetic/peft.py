@@ -83,7 +83,9 @@ def _model(viewed: Viewed, config: Keys | None, reading: Reading) -> Model:
     if config and not (viewed.origin.model or viewed.origin.job):
         return config_json.model_of(config, where)  # The adapter is the same whatever the job was.
     model = trained_model(viewed.origin, config, reading, where)
-    if config and (found := differences(model, config_json.model_of(config, where))):
+    # Without a base, the nearest config.json to the job stands in for it.
+    served = config or config_json.description_of(model, None).config
+    if found := differences(model, config_json.model_of(served, where)):
         problem = Problem(
             f"it was trained with {some(list(map(str, found)), 8)} as its base's config.json has, "
             "so the adapter would compute something else there",

@@ -16,6 +16,7 @@ from dataclasses import replace
 from stratckpt.errors import StratckptError
 from stratckpt.forms.form import Form
 from stratckpt.forms.huggingface import config_path
+from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Edits, Reading
 from stratckpt.storage.location import Location, locate
 from stratckpt.views.viewed import Viewed
@@ -39,6 +40,7 @@ def opened(
     _require_usable(edits, is_model=is_model, is_adapter=is_adapter)
     if not (is_model or edits.starts_fresh):
         return open_one(path, reading)
+    from stratckpt.views.huggingface.plain import with_whole_vectors
     from stratckpt.workflows.arithmetic import averaging, merging
 
     adapter = locate(edits.adapter) if edits.adapter else None
@@ -50,11 +52,17 @@ def opened(
     sources, views = [source for source, _ in saves], [viewed for _, viewed in saves]
     if not adapter and not any(viewed.origin.adapters for viewed in views):
         _require_no_lora_options(edits, path)
+    if adapter and not edits.merge_lora and any(viewed.origin.adapters for viewed in views):
+        hint = "leave out --adapter to merge those; or give --merge-lora too, to add both"
+        raise StratckptError("it has LoRA adapters of its own", where=path, hint=hint)
     views = [merging.own_merged(v, None if adapter else edits.lora_alpha, reading) for v in views]
     viewed = averaging.mean_of(views, lead, reading, edits) if edits.averages else views[0]
     if adapter:
         source, viewed = merging.with_adapter(viewed, adapter, of_adapter, edits, open_one, model)
         sources.append(source)
+    if has_huggingface_names(viewed.checkpoint.names):
+        whole = with_whole_vectors(viewed.checkpoint.tensors)
+        viewed = viewed.showing(replace(viewed.checkpoint, tensors=whole))
     source = sources.pop(lead)
     return replace(source, also_read=tuple(sources)), viewed
 
