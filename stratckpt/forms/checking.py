@@ -7,6 +7,7 @@ from stratckpt.checkpoint.counters import EXTRAS, whole_number
 from stratckpt.checkpoint.model import Checkpoint, Step
 from stratckpt.errors import StratckptError, warn
 from stratckpt.findings import Fault, Problem
+from stratckpt.models.adapters import Factor
 from stratckpt.options import Reading
 from stratckpt.record.provenance import with_record
 from stratckpt.storage.location import Location
@@ -31,7 +32,18 @@ def inspected(checkpoint: Checkpoint, reading: Reading, *, sample: bool = True) 
     if checkpoint.step is None:
         epoch, step = (whole_number(checkpoint, name) for name in ("epoch_num", "step_num"))
         checkpoint = replace(checkpoint, step=None if step is None else Step(epoch or 0, step))
+    checkpoint = _awaiting_adapters(checkpoint)
     return _with_recorded_extras(with_record(checkpoint, verify=reading.verify and sample))
+
+
+def _awaiting_adapters(checkpoint: Checkpoint) -> Checkpoint:
+    """Excuse a base that a LoRA job is to start from for lacking the adapters of its strategy."""
+    absent = (p for p in checkpoint.problems if p.fault is Fault.MISSING_PARAMETER)
+    factors = {problem.item for problem in absent if Factor.named(problem.item)}
+    has_started = checkpoint.step not in (None, Step(0, 0))
+    if not factors or has_started or any(map(Factor.named, checkpoint.tensors)):
+        return checkpoint
+    return replace(checkpoint, problems=[p for p in checkpoint.problems if p.item not in factors])
 
 
 def require_usable(checkpoint: Checkpoint, reading: Reading, *, in_part: bool) -> None:

@@ -1,15 +1,18 @@
 """Finding the YAML of the job that wrote a save."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from stratckpt.errors import StratckptError
 from stratckpt.forms.checkpoint2.files import iteration_number
-from stratckpt.forms.launches import RECORD
+from stratckpt.forms.launches import RECORD, launch_number
 from stratckpt.forms.places import Save
 from stratckpt.forms.ranks import NETWORK_FOLDER
 from stratckpt.forms.saves import WEIGHTS_FOLDER
 from stratckpt.jobs.job import Job
 from stratckpt.options import JOB_FILE, YAML_SUFFIXES
+from stratckpt.record.model import RECORD_FOLDER
 from stratckpt.storage.listing import files_in
 from stratckpt.storage.location import Location, locate
 
@@ -32,9 +35,31 @@ def own_job(save: Save) -> Location | None:
     with suppress(StratckptError, OSError):  # The folder above may be closed to us.
         if _read(run / JOB_FILE):
             return run / JOB_FILE
-        jobs = _jobs_in(run) or [job for job in _jobs_in(_above(run)) if _saves_in(job, run)]
+        above = _above(run)
+        jobs = _jobs_in(run) or [job for job in _jobs_in(above) if _saves_in(job, run, above)]
         return jobs[0].path if len(jobs) == 1 else None
     return None
+
+
+def job_of_launch(file: Location) -> Location | None:
+    """The job of the launch of `resume` whose folder holds a weight file, if there is one."""
+    folders = (folder for folder in file.absolute().parents if launch_number(folder))
+    return next((x / JOB_FILE for x in islice(folders, 1) if (x / JOB_FILE).is_file()), None)
+
+
+def written_jobs(file: Location, beside: Job) -> Iterator[Job]:
+    """The job.yaml of each output nearby that, if launched, saves where a weight file lies."""
+    inner = (folder for folder in file.absolute().parents if folder.name in _INNER_FOLDERS)
+    if file.store.is_remote or not (run := next((folder.parent for folder in inner), None)):
+        return
+    if any((folder / RECORD_FOLDER).is_dir() for folder in (run, beside.path.parent)):
+        return  # The run, or the job that is named for it, is such an output itself.
+    places = {_above(run).resolve(), beside.path.parent.resolve()}
+    with suppress(OSError):
+        for folder in sorted(folder for place in places for folder in place.folders()):
+            job = _read(folder / JOB_FILE) if (folder / RECORD_FOLDER).is_dir() else None
+            if job and any(_saves_in(job, run, place) for place in places):
+                yield job
 
 
 def _run_of(path: Location) -> Location:
@@ -59,10 +84,10 @@ def _read(path: Location) -> Job | None:
     return None
 
 
-def _saves_in(job: Job, run: Location) -> bool:
-    """Whether a job's output folder is `run`, if it is launched from where its YAML lies."""
+def _saves_in(job: Job, run: Location, launched_from: Location) -> bool:
+    """Whether a job's output folder is `run`."""
     stated = next(filter(None, map(job.config.get, _SAVING_KEYS)), _USUAL_OUTPUT)
     if not isinstance(stated, str) or "://" in stated:
         return False
-    folder = locate(stated) if stated.startswith("/") else job.path.parent / stated
+    folder = locate(stated) if stated.startswith("/") else launched_from / stated
     return _run_of(folder).resolve() == run.resolve()

@@ -129,10 +129,9 @@ class Targeting:
         return target.with_specs(fitted)
 
     def _require_parameters(self, target: Strategy, lookup: LayoutLookup) -> None:
-        absent = sorted(
-            target.parameters.keys() - self.source.tensors.keys() - self.source.unseen.keys()
-        )
-        if not any(map(Factor.named, self.source.names)):  # A job starts fresh adapters on a base.
+        held = self.source.tensors.keys() | self.source.unseen.keys()
+        absent = sorted(target.parameters.keys() - held)
+        if not any(map(Factor.named, held)):  # A job starts fresh adapters on a base.
             absent = [name for name in absent if not Factor.named(name)]
         state = [name for name in absent if names.is_optimizer_state(name, lookup.known)]
         if parameters := sorted(set(absent) - set(state), key=names.natural_order):

@@ -37,8 +37,10 @@ def is_import(viewed: Viewed, reading: Reading, job: Job | None) -> bool:
 def for_trainer(viewed: Viewed, asked: Trainer | None) -> Viewed:
     """A model that no job is named for, as the `asked` trainer's, or else as its family's first."""
     path = config_path(viewed.checkpoint.path)
-    trainer = asked or config_json.model_of(read_config(path), path).trainer
-    return importing.as_saved_by(trainer, viewed)
+    model = config_json.model_of(read_config(path), path)
+    if asked and asked not in model.family.trainers:
+        raise model.family.lacks(asked)
+    return importing.as_saved_by(asked or model.trainer, viewed)
 
 
 def require_computable(viewed: Viewed, accepted: Collection[Risk]) -> None:

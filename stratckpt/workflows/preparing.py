@@ -24,6 +24,7 @@ from stratckpt.launching.fit.training import incomplete_state
 from stratckpt.launching.launch import Launch
 from stratckpt.launching.placement import Placed, place
 from stratckpt.launching.skipping import samples_to_skip
+from stratckpt.launching.sources import require_no_rival
 from stratckpt.launching.target import Target, Writing
 from stratckpt.models.comparing import differences
 from stratckpt.models.huggingface import has_huggingface_names
@@ -90,6 +91,8 @@ def prepare(source: Checkpoint, viewed: Viewed, reading: Reading, writing: Writi
 
     `viewed` is `source` with its origin, after any arithmetic.
     """
+    if viewed.origin.job:
+        require_no_rival(viewed.origin.job, source, reading.accepted)
     if _is_import_without_job(viewed.checkpoint, writing):
         viewed = huggingface.for_trainer(viewed, writing.trainer)
     target = Target.of(viewed, writing, reading.accepted)

@@ -40,10 +40,8 @@ def plain_tensors(
     tensors: Mapping[str, Tensor], config: Keys, model: Model, where: object
 ) -> dict[str, Tensor]:
     """The tensors of a folder, whose `config` describes `model`, without what loaders recompute."""
-    hub, plain = (
-        model.family.hub,
-        plain_names(dequantized_tensors(tensors, config, where), model, where),
-    )
+    hub, unquantized = model.family.hub, dequantized_tensors(tensors, config, where)
+    plain = plain_names(unquantized, model, where)
     if model.holds("tie_word_embeddings") and hub.embedding not in plain and hub.head in plain:
         plain[hub.embedding] = renamed(plain.pop(hub.head), hub.embedding)
     return plain
@@ -92,7 +90,7 @@ def is_readable(config: Keys) -> bool:
 
 def _method(config: Keys) -> object:
     settings = config[QUANTIZATION]
-    return settings.get("quant_method") if isinstance(settings, dict) else "no quant_method"
+    return settings.get("quant_method") if isinstance(settings, dict) else None
 
 
 def _split_vectors(model: Model) -> dict[str, int]:

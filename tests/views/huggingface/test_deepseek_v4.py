@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import yaml
 
+from stratckpt.models.families.deepseek_v4 import FAMILY
 from tests import naive
 from tests.support import cli, fails
 from tests.views.support import PAIRS, config_in, in_folder, ours, theirs
@@ -64,3 +65,16 @@ def test_a_job_gets_the_clamp_and_the_original_length_that_config_json_does_not_
     cli("reshard", V4 / "hf", "--to", tmp_path / "job.yaml", "--devices", 8, "-o", out)
     found = yaml.safe_load((out / "job.yaml").read_text())["model"]
     assert found.items() >= yaml.safe_load((V4 / "job.yaml").read_text())["model"].items()
+
+
+def test_an_average_keeps_its_vectors_whole_and_its_lone_scale(tmp_path):
+    mean = tmp_path / "mean.safetensors"
+    cli("merge", "--weights", V4 / "hf", "--average-with", V4 / "hf", "-o", mean)
+    assert naive.load(mean) == theirs("deepseek_v4")
+
+
+def test_module_names_are_those_that_transformers_has_in_memory():
+    modules = {
+        name for name in in_folder(V4 / "resaved_in_memory_names") if ".experts." not in name
+    }
+    assert {FAMILY.hub.module_name(FAMILY.hub.released_name(name)) for name in modules} == modules

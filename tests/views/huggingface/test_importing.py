@@ -293,3 +293,9 @@ def test_validate_passes_what_transformers_loads(tmp_path):
 def test_without_a_job_the_keys_that_one_needs_are_printed(out):
     said = cli("reshard", PAIRS / "deepseek_v3/hf", "--mp", 2, "-o", out).said
     assert "rotary_scaling_factor: 1" in said and "rope_theta: 50000" in said
+
+
+def test_no_job_is_advised_for_a_model_that_none_computes(out, tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    model = altered("qwen3", tmp_path, rope_parameters={**yarn, "rope_theta": 50000.0})
+    fails("reshard", model, "--mp", 2, "-o", out, saying=["no job computes", "FIT003"])

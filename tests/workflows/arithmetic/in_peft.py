@@ -17,7 +17,11 @@ def loaded(side):
     from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
     folder, *adapter = side if isinstance(side, list) else [side]
-    options = {"dtype": torch.float32, "output_loading_info": True}
+    options = {
+        "dtype": torch.float32,
+        "output_loading_info": True,
+        "experts_implementation": "eager",
+    }
     if "quantization_config" in json.loads(Path(folder, "config.json").read_text()):
         options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
     model, loading = AutoModelForCausalLM.from_pretrained(folder, **options)

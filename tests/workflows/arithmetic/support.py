@@ -3,6 +3,7 @@ import shutil
 
 import ml_dtypes
 import numpy as np
+import yaml
 
 from tests import naive
 from tests.support import DATA, cli
@@ -86,3 +87,18 @@ def altered_job(name, folder, old, new):
 def without_job(name, folder):
     """A sample's output, away from the YAML that lies beside it."""
     return shutil.copytree(LORA / name / "output", folder / "lone" / "output")
+
+
+def v4_with_adapters(folder):
+    """A save of the DeepSeek-V4 sample with random adapters, and its job beside it."""
+    sample, dice = base("deepseek_v4").parent, np.random.default_rng(0)
+    tensors = naive.load(sample / "mindformers.safetensors")
+    for name in [name for name in tensors if name.endswith("self_attention.linear_proj.weight")]:
+        rows, columns = tensors[name].shape
+        for side, shape in ("a", (2, columns)), ("b", (rows, 2)):
+            tensors[f"{name.removesuffix('weight')}lora_{side}"] = dice.random(shape, np.float32)
+    naive.save(folder / "run" / "w.safetensors", tensors)
+    job = yaml.safe_load((sample / "job.yaml").read_text()) | {"parallelism": {}}
+    job["lora_config"] = {"target_modules": r"self_attention\.linear_proj$", "lora_rank": 2}
+    (folder / "run" / "job.yaml").write_text(yaml.safe_dump(job))
+    return folder / "run"

@@ -17,6 +17,7 @@ from tests.workflows.arithmetic.support import (
     assert_same,
     base,
     exported,
+    v4_with_adapters,
     without_job,
 )
 
@@ -197,6 +198,51 @@ def test_a_base_goes_to_a_job_that_starts_fresh_adapters(tmp_path):
     assert "lora_rank: 4" in (tmp_path / "run" / "job.yaml").read_text()
     ours, theirs = (naive.load_run(run)[3] for run in (tmp_path / "run", SHARDED / "output"))
     assert ours == {name: theirs[name] for name in ours} and len(ours) > 10
+    cli("validate", tmp_path / "run")
+    cli("reshard", tmp_path / "run", "--mp", 1, "-o", tmp_path / "smaller")
+    assert_same(exported(tmp_path / "smaller", tmp_path / "back"), arrays(base("qwen3")))
+
+
+def test_a_yaml_that_lacks_the_keys_of_the_launched_one_is_not_taken_for_it(tmp_path):
+    text = (LORA / "qwen3" / "job.yaml").read_text()
+    (job := tmp_path / "lora.yaml").write_text(text.replace("rope_theta", "#"))
+    cli("reshard", base("qwen3"), "--to", job, "-o", tmp_path / "start")
+    run = shutil.copytree(LORA / "qwen3" / "output", tmp_path / "output")
+    launched = "--config", tmp_path / "start" / "job.yaml"
+    for config in (), ("--config", job):
+        words = "reshard", run, *config, "--as", "huggingface", "-o", tmp_path / "out"
+        fails(*words, saying=["rope_theta 50000, not 10000", str(launched[1])])
+    exported(run, tmp_path / "out", *launched)
+    assert config_in(tmp_path / "out", "config.json")["rope_theta"] == 50000
+
+
+def test_no_adapter_is_added_twice_or_dropped(tmp_path):
+    adapter, out = ("--adapter", LORA / "qwen3" / "adapter"), ("-o", tmp_path / "out")
+    fails("reshard", LORA / "qwen3" / "output", *adapter, *out, saying="--merge-lora")
+    fails("reshard", base("qwen3"), *adapter, *adapter, *out, saying="twice")
+
+
+def test_a_merge_for_degrees_is_for_the_adapters_job(tmp_path):
+    model, run = base("deepseek_v3_concat"), tmp_path / "run"
+    said = cli("reshard", model, "--adapter", PYNATIVE / "checkpoint", "--mp", 2, "-o", run).out
+    assert "rotary_scaling_factor: 40" in said and "tensor_parallel: 2" in said
+    cli(*merging("deepseek_v3_concat", PYNATIVE / "checkpoint", tmp_path))
+    assert_same(exported(run, tmp_path / "back", "--model", model), arrays(tmp_path / "out"))
+
+
+def test_an_adapter_that_no_config_json_serves_is_refused_without_a_base(tmp_path):
+    words = "reshard", PYNATIVE / "checkpoint", "--as", "peft", "-o", tmp_path / "a"
+    fails(*words, saying="attention scale")
+
+
+def test_deepseek_v4s_adapters_have_the_names_of_transformers_modules(tmp_path):
+    model, adapter, run = base("deepseek_v4"), tmp_path / "adapter", v4_with_adapters(tmp_path)
+    names = exported(run, adapter, "--model", model, form="peft")
+    assert f"{PREFIX}model.layers.2.self_attn.o_b_proj.lora_A.weight" in names
+    cli(*merging("deepseek_v4", adapter, tmp_path))
+    merged = exported(run, tmp_path / "merged", "--model", model)
+    assert_same(arrays(tmp_path / "out"), merged)
+    assert merged.keys() == arrays(model).keys()
 
 
 @pytest.mark.parametrize("module", ["lm_head", "model.embed_tokens"])

@@ -11,7 +11,7 @@ import pytest
 from tests import naive
 from tests.support import cli
 from tests.views.support import altered
-from tests.workflows.arithmetic.support import LORA, arrays, base, exported
+from tests.workflows.arithmetic.support import LORA, arrays, base, exported, v4_with_adapters
 from tests.workflows.arithmetic.test_adapters import PYNATIVE, RUNS, job_of
 
 PYTHON = os.environ.get("STRATCKPT_TRANSFORMERS")
@@ -41,6 +41,15 @@ def test_merged_models_and_adapters_give_the_trainers_logits(tmp_path):
     *found, alone = gaps([*checks, [merged, [model, adapter]], [merged, model]])
     # The trainer runs Qwen3's attention in 16 bits. With alpha 10% off, the gap is 0.02 or more.
     assert max(found) < 2e-3 and found[-1] < 1e-5 and alone > 0.01
+
+
+def test_peft_loads_deepseek_v4s_adapter(tmp_path):
+    model, run = base("deepseek_v4"), v4_with_adapters(tmp_path)
+    merged, adapter = tmp_path / "merged", tmp_path / "adapter"
+    exported(run, merged, "--model", model)
+    exported(run, adapter, "--model", model, form="peft")
+    adapted, alone = gaps([[merged, [model, adapter]], [merged, model]])
+    assert adapted < 1e-4 and alone > 0.01
 
 
 def test_transformers_dequantizes_fp8(tmp_path):

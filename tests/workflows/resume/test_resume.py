@@ -211,6 +211,12 @@ def test_a_job_of_several_epochs_keeps_the_sink_mode_that_it_was_given(restart):
     assert (launch.state, launch.job["runner_config"]["sink_mode"]) == (saved, True)
 
 
+def test_the_yaml_in_git_stands_for_the_one_that_was_launched(trained, restart, fixed_models):
+    saved = restart(2).train(2)
+    cli("reshard", OUTPUT, "--config", "job.yaml", "--devices", 4, "-o", "moved")
+    assert Launch(Path("moved/job.yaml"), 4, fixed_models).state == saved
+
+
 def test_validate_takes_a_resharded_launch_for_one_that_resumes(trained, restart):
     launch = restart(2)
     cli("validate", launch.path, "--resumes", OUTPUT)
