@@ -70,7 +70,7 @@ def imported(
 def exported(viewed: Viewed, reading: Reading, edits: Edits, folder: Location | None) -> Viewed:
     """A run as a model folder. `folder` is the model that it started from, or its config.json."""
     run, job = viewed.checkpoint, viewed.origin.job
-    hub.refuse_adapters([*run.names, *(path.name for path in run.side_files)], run.path)
+    hub.refuse_adapters([*run.tensors, *run.unseen, *(x.name for x in run.side_files)], run.path)
     if not folder:
         folder = job.model_folder if job else None
         folder = run.path if has_huggingface_names(run.names) else folder
