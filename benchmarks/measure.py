@@ -1,12 +1,16 @@
 """A command's wall time, CPU time and peak resident memory."""
 
+import compileall
 import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 STRATCKPT = [sys.executable, "-m", "stratckpt"]
+# An installed package has its bytecode, even where Python is told to write none.
+compileall.compile_dir(Path(__file__).parent.parent / "stratckpt", quiet=1)
 
 # Linux starts a child's peak at its parent's size, so a small process has to be the parent.
 _LAUNCHER = """
