@@ -71,8 +71,6 @@ def is_exact(target, output, folder):
 
 def kind_of_request(head):
     method, target, _ = head.split(maxsplit=2)
-    if "x-amz-copy-source:" in head.lower():
-        return "parts copied"
     if method == "PUT" and "partNumber=" in target:
         return "parts sent"
     return "reads" if method in ("GET", "HEAD") and "/source-" in unquote(target) else "others"

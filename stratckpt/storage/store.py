@@ -96,10 +96,6 @@ class Draft(ABC):
     def write(self, data: bytes | memoryview, offset: int) -> None:
         """Put bytes in every one of the files. Each byte is written exactly once."""
 
-    def write_unchanged(self, data: memoryview, offset: int, source: Source, at: int) -> None:
-        """`write`, for bytes that `source` holds at `at`. A service may copy them by itself."""
-        self.write(data, offset)
-
     @abstractmethod
     def finish(self) -> list[Ticket]:
         """Make the bytes durable. Returns a ticket for each of the files."""

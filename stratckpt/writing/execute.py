@@ -25,7 +25,7 @@ from stratckpt.storage.location import Location
 from stratckpt.storage.store import Extent, changed
 from stratckpt.weights.index import WeightFile
 from stratckpt.writing.sinks import Drafted as Drafted
-from stratckpt.writing.sinks import Sink, Unchanged
+from stratckpt.writing.sinks import Sink
 
 
 class BatchResult(NamedTuple):
@@ -141,13 +141,13 @@ class _Copy:
             if not (part := band.intersect(shard)):
                 continue
             if part == band:
-                data, origin = values, self._unchanged(reader, tensor, band)
+                data = values
             else:
                 columns = reader.other_band.array(part, size)
                 columns[...] = as_array(values, band.shape, size)[part.slices_in(band)]
-                data, origin = bytes_of(columns), None
+                data = bytes_of(columns)
             for holder in holders:
-                self._sinks[holder].write(name, part.offset_in(shard) * size, data, origin)
+                self._sinks[holder].write(name, part.offset_in(shard) * size, data)
 
     def _write_sheet(self, reader: Reader, sheet: Sheet) -> None:
         start, length = sheet.extent
@@ -168,17 +168,3 @@ class _Copy:
             rows[:, at - start : at - start + count] = flat[shards]
         for number, row in zip(sheet.files, rows, strict=True):
             self._sinks[number].put(row.data, start)
-
-    def _unchanged(self, reader: Reader, tensor: Tensor, band: Box) -> Unchanged | None:
-        """Where a band that was just read lies in a bucket, if it is one range of one file."""
-        is_repaired = self._replicas and self._replicas.outvoted
-        if not self._is_remote or is_repaired or not tensor.placements or tensor.content:
-            return None
-        (shard, copy), *others = tensor.stored_pieces(band, self._allowed)
-        if others or not band.is_run_of(shard):
-            return None
-        size = tensor.dtype.size
-        first, *more = copy.file.index.ranges(
-            tensor.name, band.offset_in(shard) * size, band.size * size
-        )
-        return None if more else Unchanged(reader.files.source(copy.file), first.offset)

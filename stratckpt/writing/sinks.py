@@ -10,7 +10,7 @@ from stratckpt.planning.plan import OutputFile
 from stratckpt.progress import Progress
 from stratckpt.record.model import FileSums
 from stratckpt.record.samples import sample_crc, sample_windows
-from stratckpt.storage.store import Draft, Extent, Source, Ticket
+from stratckpt.storage.store import Draft, Extent, Ticket
 from stratckpt.weights import crc
 from stratckpt.weights.files import CODECS
 
@@ -23,13 +23,6 @@ class Drafted(NamedTuple):
 
     ticket: Ticket
     sums: FileSums
-
-
-class Unchanged(NamedTuple):
-    """Where a source file holds some bytes, just as they are to be written."""
-
-    source: Source
-    offset: int
 
 
 class Sink:
@@ -49,11 +42,10 @@ class Sink:
         self._extent_crcs: dict[Extent, int] = {}
         self._scalars: dict[int, bytes] = {}
 
-    def write(self, name: str, start: int, data: memoryview, origin: Unchanged | None) -> None:
+    def write(self, name: str, start: int, data: memoryview) -> None:
         for extent, skip, count in self._index.tensors[name].locate(start, len(data)):
             piece, data = data[:count], data[count:]
-            value = self.put(piece, self._index.data_start + extent.offset + skip, origin)
-            origin = origin and origin._replace(offset=origin.offset + count)
+            value = self.put(piece, self._index.data_start + extent.offset + skip)
             if self._index.checksum is not None:
                 share = crc.shifted(value, extent.length - skip - count)
                 with self._turn:
@@ -76,13 +68,10 @@ class Sink:
         tickets = zip(self.files, self.draft.finish(), strict=True)
         return {file.name: Drafted(ticket, sums) for file, ticket in tickets}
 
-    def put(self, data: bytes | memoryview, offset: int, origin: Unchanged | None = None) -> int:
+    def put(self, data: bytes | memoryview, offset: int) -> int:
         """Write and sum some bytes. Returns their CRC-32."""
         value, end = crc.crc32(data), offset + len(data)
-        if origin:
-            self.draft.write_unchanged(memoryview(data), offset, *origin)
-        else:
-            self.draft.write(data, offset)
+        self.draft.write(data, offset)
         share = crc.shifted(value, self._index.size - end)
         with self._turn:
             self._crc ^= share

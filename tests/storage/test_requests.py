@@ -1,4 +1,4 @@
-"""The requests of a copy within a bucket: joined reads, kept samples, and parts that are copied."""
+"""The requests of a copy within a bucket: joined reads, and kept samples."""
 
 import io
 from collections import Counter
@@ -9,7 +9,6 @@ from stratckpt.checkpoint import joining, stored
 from stratckpt.storage.s3 import drafts
 from tests import naive
 from tests.naive import Cut, counting
-from tests.storage.memory import refusal
 from tests.support import cli, fails, snapshot
 
 ROWS, TWICE = Cut((4,), (0, -1)), Cut((2, 2), (0, -1))
@@ -21,7 +20,6 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(stored, "_SMALL_TENSOR_BYTES", 1 << 10)
     monkeypatch.setattr(joining, "_SHORTEST_STREAM_BYTES", 1 << 10)
     monkeypatch.setattr(drafts, "_PART_BYTES", 64 << 10)
-    monkeypatch.setattr(drafts, "_LEAST_COPIED_BYTES", 1 << 10)
 
 
 def layers(count, cut):
@@ -40,7 +38,7 @@ class Copying:
         self.memory, self.folder = memory, folder
         self.run = naive.save_run(folder / "run", *layers(count, before), **saving)
         self.target = naive.save_strategy(folder / "target.ckpt", layers(count, after)[1])
-        self.counts, self.copy = Counter(), self.copy_part
+        self.counts = Counter()
         memory.meddle = self.meddle
 
     def words(self):
@@ -53,12 +51,7 @@ class Copying:
 
     def meddle(self, operation, arguments, carry_out):
         self.counts[operation] += operation != "get_object" or "rank_" in arguments["Key"]
-        return self.copy(**arguments) if operation == "upload_part_copy" else carry_out()
-
-    def copy_part(self, **given):
-        source = {"Key": given["CopySource"]["Key"], "Range": given["CopySourceRange"]}
-        body = self.memory.carry_out("get_object", source)["Body"].read()
-        return {"CopyPartResult": self.memory.carry_out("upload_part", {**given, "Body": body})}
+        return carry_out()
 
 
 @pytest.mark.parametrize("before", [ROWS, TWICE])
@@ -107,16 +100,7 @@ def test_a_late_tensor_is_checked_as_on_disk(before, rank, change, saying, memor
     assert not memory.snapshot("out") and not memory.uploads
 
 
-@pytest.mark.parametrize("suffix", [".ckpt", ".safetensors"])
-def test_unchanged_parts_are_copied_by_the_service(suffix, memory, tmp_path):
-    copying = Copying(memory, tmp_path, 12, ROWS, ROWS, suffix=suffix)
-    cli(*copying.words())
-    assert copying.is_as_on_disk()
-    assert copying.counts["upload_part"] <= 4 < 20 <= copying.counts["upload_part_copy"]
-    cli("validate", "--deep", "--select", "DAT,RUN", "s3://runs/out")
-
-
-def test_a_part_is_not_copied_from_a_damaged_replica(memory, tmp_path):
+def test_a_damaged_replica_is_outvoted_as_on_disk(memory, tmp_path):
     whole = Cut((3,), (-1, -1))
     copying, name = Copying(memory, tmp_path, 3, whole, whole), "layers.01.matrix"
 
@@ -127,26 +111,3 @@ def test_a_part_is_not_copied_from_a_damaged_replica(memory, tmp_path):
     naive.edit(naive.rank_file(copying.run, 0), lose_rows)
     assert "damaged" in cli(*copying.words()).err
     assert copying.is_as_on_disk()
-
-
-def test_parts_are_sent_where_the_service_will_not_copy(memory, tmp_path):
-    def refuse(**_):
-        raise refusal(501, "NotImplemented")
-
-    copying = Copying(memory, tmp_path, 12, ROWS, ROWS)
-    copying.copy = refuse
-    cli(*copying.words())
-    assert copying.counts["upload_part_copy"] and copying.is_as_on_disk()
-
-
-def test_a_source_that_is_rewritten_before_a_copy_is_noticed(memory, tmp_path):
-    copying = Copying(memory, tmp_path, 1, Cut((1,), (0, -1)), Cut((1,), (0, -1)))
-
-    def rewrite_and_copy(**given):
-        key = given["CopySource"]["Key"]
-        memory.objects[key] = memory.objects[key][0][::-1], {}
-        return copying.copy_part(**given)
-
-    copying.copy = rewrite_and_copy
-    fails(*copying.words(), "--jobs", 1, saying="changed while it was being read")
-    assert not memory.snapshot("out")

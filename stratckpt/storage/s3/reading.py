@@ -40,31 +40,6 @@ class ObjectSource(Source):
         self._ahead_bytes = _LEAST_AHEAD_BYTES
         self._fetched: deque[_Wanted] = deque(maxlen=2)  # A header, and a trailer.
 
-    def __eq__(self, other: object) -> bool:
-        """Equal if they read one version of one object. Each thread opens its own source."""
-        if not isinstance(other, ObjectSource):
-            return False
-        return (self.name, self.status) == (other.name, other.status)
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-    def is_at(self, service: Service) -> bool:
-        """Whether `service` can copy from it."""
-        return self._service.connection.endpoint == service.connection.endpoint
-
-    def to_copy(self, offset: int, length: int) -> dict[str, object]:
-        """The arguments of UploadPartCopy that name a range of this version."""
-        return {
-            "CopySource": {"Bucket": self._service.bucket, "Key": key_of(self._path)},
-            "CopySourceRange": f"bytes={offset}-{offset + length - 1}",
-            "CopySourceIfMatch": f'"{self.status.version}"',
-        }
-
-    def require_unchanged(self) -> None:
-        """Raise if it has been written since. A service may ignore a copy's condition."""
-        self._fetch(deque([_Wanted(0, memoryview(bytearray(1)))]))
-
     def read_into(self, buffer: memoryview, offset: int) -> None:
         self._fill([_Wanted(offset, buffer)])
 

@@ -49,7 +49,6 @@ _RESULTS = {
     "list_objects": ("IsTruncated", "Name"),
     "list_objects_v2": ("IsTruncated", "Name"),
     "upload_part": ("ETag",),
-    "upload_part_copy": ("CopyPartResult",),
 }
 """A 200 may be sent before the work is done. Only one of these keys shows that it was."""
 _EXPIRED_KEYS = ("ExpiredToken", "TokenRefreshRequired")
