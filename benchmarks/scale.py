@@ -14,6 +14,7 @@ from benchmarks.race import entrants, options, race_on_disk
 LARGE = Llama(64, 8, layers=74, hidden=6144, ffn=18432, vocabulary=49152)
 NARROW = Llama(32, 8, 8, layers=128, hidden=256, ffn=256, vocabulary=256)
 DEEP = Llama(8, 8, 16, layers=1667, hidden=1024, ffn=2048, vocabulary=4096)
+COUNTERS = "epoch_num", "step_num", "global_step", "global_batch_size", "loss_scale"
 JSON_LOAD = sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))"
 
 
@@ -56,6 +57,7 @@ def metadata(folder, arguments):
         output = folder / f"out{len(flags)}"
         print(f"Checkpoint 2.0 of {NARROW.devices:,} ranks", *flags)
         command = *STRATCKPT, "reshard", run, "--to", target, "--as", "checkpoint2", *flags
+        command += tuple(f"--counter={name}=256" for name in COUNTERS)
         report("reshard --dry-run", *command, "--dry-run", rounds=1)
         report("reshard", *command, "-o", output, rounds=1)
         [path] = output.rglob("metadata.json")

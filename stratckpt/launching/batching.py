@@ -14,6 +14,7 @@ from stratckpt.jobs.constraints import Counts, obstacles, with_fitting_shards
 from stratckpt.jobs.job import Job
 from stratckpt.jobs.parallelism import Parallelism
 from stratckpt.risks import Risk
+from stratckpt.text import counted
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class BatchChoice:
         exact = [n for n in self._sizes_near(size) if self._graph_start(n) == self.samples]
         offered = exact[0] if exact and new.trainer == "graph" else nearest[0]
         repeated = (self.samples or 0) - self._start(offered)
-        cost = f", which trains on {repeated} samples again" if repeated else ""
+        cost = f", which trains on {counted(repeated, 'sample')} again" if repeated else ""
         keep = f"{' or '.join(ways)} would keep it; or, " if ways and not self.asked else ""
         verb = "cannot take a" if self.asked else "cannot keep the"
         return StratckptError(
