@@ -14,7 +14,7 @@ from stratckpt.jobs.job import Job
 from stratckpt.options import JOB_FILE, YAML_SUFFIXES
 from stratckpt.record.model import RECORD_FOLDER
 from stratckpt.storage.listing import files_in
-from stratckpt.storage.location import Location, locate
+from stratckpt.storage.location import Location, locate, not_as_inputs
 
 _MOST_YAMLS = 32
 """A folder with more is a library of jobs, and says nothing of a run that lies in it."""
@@ -57,7 +57,8 @@ def written_jobs(file: Location, beside: Job) -> Iterator[Job]:
     places = {_above(run).resolve(), beside.path.parent.resolve()}
     with suppress(OSError):
         for folder in sorted(folder for place in places for folder in place.folders()):
-            job = _read(folder / JOB_FILE) if (folder / RECORD_FOLDER).is_dir() else None
+            with not_as_inputs():  # It may be this command's own output, from an earlier run.
+                job = _read(folder / JOB_FILE) if (folder / RECORD_FOLDER).is_dir() else None
             if job and any(_saves_in(job, run, place) for place in places):
                 yield job
 

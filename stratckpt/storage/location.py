@@ -154,6 +154,16 @@ def noting_inputs() -> Iterator[None]:
         _INPUTS.reset(token)
 
 
+@contextmanager
+def not_as_inputs() -> Iterator[None]:
+    """For files that are only looked at, and that the command may go on to replace."""
+    token = _INPUTS.set(set())
+    try:
+        yield
+    finally:
+        _INPUTS.reset(token)
+
+
 def noted_inputs() -> frozenset[Location]:
     """The files that this command has read so far."""
     return frozenset(_INPUTS.get() or ())

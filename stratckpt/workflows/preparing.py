@@ -60,8 +60,7 @@ class Prepared:
         viewed, size = self.viewed, self.launch.writing.new_batch
         if job:
             viewed = training.with_epochs(viewed, self.target.job, job, self.launch.accepted)
-            has_ramp = job.config.get(BATCH_RAMP)  # Its steps have no one batch.
-            size = None if has_ramp else job.batch_size(self.placed.parallelism)
+            size = None if job.config.get(BATCH_RAMP) else size  # Its steps have no one batch.
         if size and self.target.form.loading == CHECKPOINT2:
             viewed = training.with_step_for_batch(viewed, size)
         if viewed is self.viewed:

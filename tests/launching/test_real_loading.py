@@ -22,8 +22,6 @@ pytestmark = [pytest.mark.oracle, needs_shared]
 STEP, BATCH = 20, 16
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 64, "num_hidden_layers": 2}
 GQA = SMALL | {"head_dim": 8, "compute_dtype": "float16"}  # The oracle cannot gather bfloat16.
-WIDE = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 96}
-LATENT = "q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim".split()
 MODELS = {
     "qwen3": ("qwen3_dp4_mp2_opt", GQA),
     "qwen3_tied": ("qwen3_dp4_mp2_opt", GQA | {"tie_word_embeddings": True}),
@@ -35,7 +33,7 @@ MODELS = {
     "moe": ("moe_dp4_mp2_ep4_opt", GQA | {"moe_intermediate_size": 8}),
     "deepseek": ("deepseek_tiny_dp4_ep4_opt", {}),
     # Under Muon and mp, the compiler crashes on the tiny sample's sizes.
-    "deepseek_wide": ("deepseek_tiny_dp4_ep4_opt", WIDE | dict.fromkeys(LATENT, 32)),
+    "deepseek_wide": ("deepseek_dp2_mp2_ep4_opt", {"vocab_size": 64, "num_hidden_layers": 2}),
     "deepseek_concat": ("deepseek_tiny_dp4_ep4_opt", {"mla_qkv_concat": True}),
 }
 """A sample job, and the changes to its model."""
@@ -86,10 +84,11 @@ def load(tmp_path_factory):
 
 def saving_job(model, optimizer, path):
     sample, sizes = MODELS[model]
+    dp = Job.read(locate(yaml_of(sample))).stated.dp
     keys = {f"model.model_config.{key}": value for key, value in sizes.items()}
     keys |= {
         f"{SHARDING}.parallel_optimizer_threshold": 0,
-        "runner_config": {"batch_size": 2, "gradient_accumulation_steps": 2},
+        "runner_config": {"batch_size": BATCH // dp // 2, "gradient_accumulation_steps": 2},
         "parallel_config.expert_parallel": 1 if sample.startswith("qwen3") else 2,
         "load_ckpt_format": "safetensors",
     }

@@ -60,7 +60,8 @@ def test_epochs_are_counted_as_the_new_job_sinks_its_steps(tmp_path):
     alone["runner_config.sink_mode"] = False
     words = "reshard", tmp_path / "sunk", "-o", tmp_path / "alone", "--to"
     passes = varied("graph", tmp_path / "passes.yaml", alone | {"runner_config.epochs": 3})
-    fails(*words, passes, saying=["sink_mode", "--accept FIT007"])
+    cli("reshard", tmp_path / "sunk", "--to", passes, "-o", tmp_path / "passes")
+    assert "sink_mode: True" in (tmp_path / "passes" / "job.yaml").read_text()
     cli(*words, varied("graph", tmp_path / "one.yaml", alone))
     assert document(tmp_path / "alone", "common")["epoch_num"] == 1
 
