@@ -111,8 +111,11 @@ def test_a_failure_at_any_request(memory, sources, monkeypatch, kind, stride, re
                     stratckpt.open(f"{memory.url}/out")
             if visible() != whole or ".stratckpt/job.json" in memory.snapshot("out"):
                 monkeypatch.setattr(leases, "LEASE_SECONDS", 0.02)
-                memory.meddle = after(moment % 40, failure.pending)
-                reshard()
+                memory.meddle, was_whole = after(moment % 40, failure.pending), visible() == whole
+                try:
+                    reshard()
+                except StratckptError as error:  # The late request was the one that finishes it.
+                    assert failure.pending and was_whole and "exists" in error.message, moment
                 assert kind in ("late", "empty") or memory.snapshot("out") == whole, moment
         assert visible() == whole, moment
         assert kind in ("late", "empty") or not memory.uploads, moment
