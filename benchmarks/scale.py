@@ -10,11 +10,11 @@ from pathlib import Path
 from benchmarks.llama import Llama
 from benchmarks.measure import STRATCKPT, Cost, measure
 from benchmarks.race import entrants, options, race_on_disk
+from stratckpt.checkpoint.counters import COUNTERS
 
 LARGE = Llama(64, 8, layers=74, hidden=6144, ffn=18432, vocabulary=49152)
 NARROW = Llama(32, 8, 8, layers=128, hidden=256, ffn=256, vocabulary=256)
 DEEP = Llama(8, 8, 16, layers=1667, hidden=1024, ffn=2048, vocabulary=4096)
-COUNTERS = "epoch_num", "step_num", "global_step", "global_batch_size", "loss_scale"
 JSON_LOAD = sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))"
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 
 from stratckpt.errors import StratckptError
 from stratckpt.forms.checkpoint2.files import iteration_number
@@ -43,8 +42,8 @@ def own_job(save: Save) -> Location | None:
 
 def job_of_launch(file: Location) -> Location | None:
     """The job of the launch of `resume` whose folder holds a weight file, if there is one."""
-    folders = (folder for folder in file.absolute().parents if launch_number(folder))
-    return next((x / JOB_FILE for x in islice(folders, 1) if (x / JOB_FILE).is_file()), None)
+    folder = next(filter(launch_number, file.absolute().parents), None)
+    return folder / JOB_FILE if folder and (folder / JOB_FILE).is_file() else None
 
 
 def written_jobs(file: Location, beside: Job) -> Iterator[Job]:

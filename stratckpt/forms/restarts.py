@@ -115,9 +115,10 @@ def _newest_first(by_name: Sequence[FileGroup]) -> list[FileGroup]:
 
     for epoch, found in groupby(by_name, key=lambda group: group.step.epoch if group.step else 0):
         saves = list(found)
-        may_wrap = epoch > 1 and saves[1:]
-        if may_wrap and not inf > done(saves[0]) >= done(saves[-1]):
-            saves.sort(key=done, reverse=True)
+        if epoch > 1 and len(saves) > 1:
+            first = done(saves[0])
+            if first == inf or first < done(saves[-1]):
+                saves.sort(key=done, reverse=True)
         ordered += saves
     return ordered
 

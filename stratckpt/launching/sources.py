@@ -58,9 +58,10 @@ def require_no_rival(job: Job, source: Checkpoint, accepted: Collection[Risk]) -
 
     An import adds keys to the job.yaml that it writes, and the user's own YAML still lacks them.
     """
-    file = next(iter(source.files), None)
-    for rival in written_jobs(file.path, job) if file and job.model else ():
-        if job.model and rival.model and (found := differences(rival.model, job.model)):
+    if not (job.model and (file := next(iter(source.files), None))):
+        return
+    for rival in written_jobs(file.path, job):
+        if rival.model and (found := differences(rival.model, job.model)):
             listed = some(list(map(str, found)), 4)
             message = f"{rival.path} saves here as {job.path} does, and has {listed}"
             hint = f"if that is the one that was launched, give --config {rival.path}"

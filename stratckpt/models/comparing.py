@@ -1,5 +1,6 @@
 """How one model computes differently from another, and the keys of a job that would mend it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +32,11 @@ def differences(job: Model, trained: Model) -> list[Difference]:
     return _mended(job, trained, [row for row in known if not same(ours[row.key], theirs[row.key])])
 
 
+def mending_keys(found: Iterable[Difference]) -> dict[str, Any]:
+    """All the keys that would mend these differences."""
+    return {key: value for one in found for key, value in one.keys.items()}
+
+
 def keys_to_import(job: Model, model: Model) -> dict[str, Any]:
     """The keys that `job` lacks to be the `model` of a config.json. No stated key is overruled.
 
@@ -47,7 +53,7 @@ def keys_to_import(job: Model, model: Model) -> dict[str, Any]:
     sized = job.with_keys(sizes)
     unknown = [r for r in family.forward if r.key in model.forward and r.key not in sized.forward]
     found = (*_mended(sized, model, unknown), *differences(sized, model))
-    lacking = {key: v for one in found if not one.is_stated for key, v in one.keys.items()}
+    lacking = mending_keys(one for one in found if not one.is_stated)
     whole = replace(sized.with_keys(lacking), has_default_sizes=True)
     return family.job.spelt(sizes) | lacking | whole.repairs
 

@@ -47,9 +47,7 @@ def require_computable(viewed: Viewed, accepted: Collection[Risk]) -> None:
     """Refuse to advise a job for a model that its trainer cannot compute."""
     config = read_config(path := config_path(viewed.checkpoint.path))
     model = config_json.model_of(config, path)
-    if viewed.origin.trainer in model.family.trainers:
-        model = replace(model, trainer=viewed.origin.trainer)
-    if found := importing.beyond_any_job(model, config):
+    if found := importing.beyond_any_job(model, config, viewed.origin.trainer):
         message = f"no job computes this model: it would have {some(list(map(str, found)), 4)}"
         Risk.OTHER_MODEL.refuse(Problem(message, path), accepted)
 

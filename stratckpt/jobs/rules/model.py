@@ -56,8 +56,7 @@ def model_against_trainer(launch: Launch) -> Iterator[Unmet]:
         return
     name = model.family.name
     if degrees.trainer not in model.family.trainers:
-        message = f"MindFormers has no {name} for the {degrees.trainer} trainer"
-        yield Unmet(launch.model_key("model_type"), message)
+        yield Unmet(launch.model_key("model_type"), model.family.lacks(degrees.trainer).message)
     elif not launch.is_graph and degrees.pp > 1 and not model.family.mtp:
         message = f"the pynative trainer cannot cut {name} into stages"
         yield Unmet(launch.key("pp"), message, "set it to 1")

@@ -86,7 +86,7 @@ def _schedule(carrier: Carrier, loader: dict[str, Any], batch_size: int) -> None
     carrier.put("lr_schedule", schedule if "type" in schedule else None)
     per_epoch = shared.steps_per_epoch(loader, batch_size)
     epochs = -(-steps // per_epoch) if per_epoch else 1
-    carrier.put("runner_config.epochs", epochs)
+    carrier.put(keys.EPOCHS, epochs)
     if shared.names_data(loader) and epochs * (per_epoch or 0) != steps:
         length = f"{epochs * per_epoch} steps" if per_epoch else "one epoch"
         reason = f"the graph trainer runs whole epochs, so it would run for {length}, not {steps}"

@@ -119,9 +119,9 @@ def _schedule(carrier: Carrier, loader: dict[str, Any], batch_size: int) -> None
     schedule = carrier.take_section("lr_schedule") or dict(_SCHEDULE)
     schedule.pop("total_steps", None)
     planned = max(config.count("lr_schedule.total_steps", -1, least=-1), 0)
-    carrier.take("runner_config.epochs")
+    carrier.take(keys.EPOCHS)
     per_epoch = shared.steps_per_epoch(loader, batch_size)
-    steps = per_epoch and per_epoch * config.count("runner_config.epochs")
+    steps = per_epoch and per_epoch * config.count(keys.EPOCHS)
     if epochs := schedule.pop("warmup_epochs", None):
         carrier.lose_key("lr_schedule.warmup_epochs", epochs)
     is_constant = schedule.get("type") == "ConstantWarmUpLR" and not schedule.get("warmup_ratio")
@@ -135,7 +135,7 @@ def _schedule(carrier: Carrier, loader: dict[str, Any], batch_size: int) -> None
         carrier.remarks.append(shared.NO_DATA + ("." if planned else " and training.steps."))
     elif not steps and not planned:
         carrier.lose(
-            "runner_config.epochs",
+            keys.EPOCHS,
             "the pynative trainer counts steps, and the YAML does not show how many an epoch has",
             "set lr_schedule.total_steps to the run's length, which the trainer logs",
         )

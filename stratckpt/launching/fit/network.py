@@ -12,7 +12,7 @@ from stratckpt.jobs.job import Job
 from stratckpt.jobs.yaml_values import spelled
 from stratckpt.models import Model, Parameter, Weight
 from stratckpt.models.adapters import Factor
-from stratckpt.models.comparing import differences
+from stratckpt.models.comparing import differences, mending_keys
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.models.model import MTP_PREFIX
 from stratckpt.origin.adapters import adapter_misfits
@@ -156,7 +156,7 @@ def _other_computation(
             f"the job computes another model than {origin.model_evidence} gives: it has "
             f"{some(list(map(str, found)), 6)}"
         )
-        mends = {key: value for one in found for key, value in one.keys.items()}
+        mends = mending_keys(found)
         hint = f"set {spelled(mends)[1:-1]} in the job" if mends else ""
         yield _problem(job, Fault.OTHER_MODEL, message, hint)
 

@@ -58,8 +58,7 @@ def imported(
     if job:
         ours, keys = _model_of_job(job, resized, run.path)
     else:
-        if viewed.origin.trainer in theirs.family.trainers:
-            theirs, resized = (replace(m, trainer=viewed.origin.trainer) for m in (theirs, resized))
+        theirs, resized = (_under(viewed.origin.trainer, model) for model in (theirs, resized))
         ours, keys = _model_like(theirs, like), _keys_of_any_job(resized, config)
     ours = _with_options(ours, reading.model_options, is_job=job is not None)
     if edits.vocab is not None:  # The rows are as the source has them, until the next step.
@@ -91,10 +90,16 @@ def as_saved_by(trainer: Trainer, viewed: Viewed) -> Viewed:
     return viewed.showing(viewed.checkpoint, trainer=trainer, degrees=degrees)
 
 
-def beyond_any_job(theirs: Model, config: Keys) -> list[Difference]:
+def beyond_any_job(theirs: Model, config: Keys, trainer: Trainer) -> list[Difference]:
     """What the model of a config.json computes that no keys make a job compute."""
+    theirs = _under(trainer, theirs)
     job = _bare_job(theirs, config)
     return differences(job.with_keys(keys_to_import(job, theirs)), theirs) if job else []
+
+
+def _under(trainer: Trainer, model: Model) -> Model:
+    """`model` as that trainer has it, if it has the family at all."""
+    return replace(model, trainer=trainer) if trainer in model.family.trainers else model
 
 
 def _model_of_job(job: Job, theirs: Model, where: object) -> tuple[Model, Keys]:

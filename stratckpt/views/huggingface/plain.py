@@ -76,9 +76,8 @@ def released_tensors(plain: Mapping[str, Tensor], model: Model) -> dict[str, Ten
 
 
 def with_whole_vectors(plain: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    elements = [found for found in map(_ELEMENT.fullmatch, sorted(plain)) if found]
     tensors, vectors = dict(plain), defaultdict(list)
-    for found in elements:
+    for found in sorted(filter(None, map(_ELEMENT.fullmatch, plain)), key=lambda found: found[0]):
         vectors[found[1]].append(tensors.pop(found[0]))
     return tensors | {name: joined(name, parts) for name, parts in vectors.items()}
 

@@ -151,12 +151,12 @@ def written(
         return sorted(built, key=natural_order)
 
     hub = model.family.hub
-    tensors = {hub.module_name(n): one for n, one in with_whole_vectors(updates.replaced).items()}
+    replaced = {hub.module_name(n): one for n, one in with_whole_vectors(updates.replaced).items()}
     added = {hub.module_name(name): update for name, update in updates.added.items()}
-    updates = Updates(updates.where, added, dict(tensors))
+    tensors = dict(replaced)
     modules = []
     experts: dict[str, dict[tuple[int, str], Update]] = {}
-    for name, update in updates.added.items():
+    for name, update in added.items():
         if found := _EXPERT.fullmatch(name):
             experts.setdefault(found[1], {})[int(found[2]), found[3]] = update
         else:
@@ -164,10 +164,10 @@ def written(
             tensors |= {f"{module}.{_A}": update.right, f"{module}.{_B}": update.left}
     for module, held in experts.items():
         tensors |= _stacked(module, held)
-    if stacked := next(filter(_EXPERT.fullmatch, updates.replaced), None):
+    if stacked := next(filter(_EXPERT.fullmatch, replaced), None):
         message = f"{stacked} was trained whole, and peft cannot replace routed experts"
         raise StratckptError(message, where=updates.where, hint="give --as huggingface")
-    saved = set(map(module_of, updates.replaced))
+    saved = set(map(module_of, replaced))
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

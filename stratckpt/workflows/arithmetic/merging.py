@@ -12,7 +12,7 @@ from stratckpt.jobs.adapters import keys_without_lora
 from stratckpt.jobs.job import read_job
 from stratckpt.models import Model, config_json
 from stratckpt.models.adapters import Factor
-from stratckpt.models.comparing import differences
+from stratckpt.models.comparing import differences, mending_keys
 from stratckpt.models.family import Hub
 from stratckpt.models.huggingface import has_huggingface_names
 from stratckpt.options import Edits, Reading
@@ -129,8 +129,7 @@ def _as_trained(viewed: Viewed, base: Model, trained: Model | None) -> Viewed:
     if has_huggingface_names(viewed.checkpoint.names):  # An export then states the difference.
         viewed = imported(viewed, Reading(), Edits(), None, like=trained)
     assert viewed.origin.model
-    found = differences(viewed.origin.model, trained)
-    mends = {key: value for one in found for key, value in one.keys.items()}
+    mends = mending_keys(differences(viewed.origin.model, trained))
     model = replace(viewed.origin.model, settled={**base.forward, **trained.forward})
     viewed = replace(viewed, model_keys={**viewed.model_keys, **mends})
     return viewed.showing(viewed.checkpoint, model=model, job=None)

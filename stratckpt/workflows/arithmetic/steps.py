@@ -50,9 +50,10 @@ def opened(
     else:
         saves, lead = [open_one(path, reading)], 0
     sources, views = [source for source, _ in saves], [viewed for _, viewed in saves]
-    if not adapter and not any(viewed.origin.adapters for viewed in views):
+    has_own = any(viewed.origin.adapters for viewed in views)
+    if not (adapter or has_own):
         _require_no_lora_options(edits, path)
-    if adapter and not edits.merge_lora and any(viewed.origin.adapters for viewed in views):
+    if adapter and has_own and not edits.merge_lora:
         hint = "leave out --adapter to merge those; or give --merge-lora too, to add both"
         raise StratckptError("it has LoRA adapters of its own", where=path, hint=hint)
     views = [merging.own_merged(v, None if adapter else edits.lora_alpha, reading) for v in views]
