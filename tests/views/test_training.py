@@ -1,5 +1,7 @@
 """Optimizer state and counters take the names and counts that the new job reads."""
 
+import shutil
+
 import pytest
 
 from tests import naive
@@ -60,6 +62,9 @@ def test_epochs_are_counted_as_the_new_job_sinks_its_steps(tmp_path):
     alone["runner_config.sink_mode"] = False
     words = "reshard", tmp_path / "sunk", "-o", tmp_path / "alone", "--to"
     passes = varied("graph", tmp_path / "passes.yaml", alone | {"runner_config.epochs": 3})
+    lone = shutil.copytree(GRAPH / "checkpoint", tmp_path / "without its job" / "checkpoint")
+    refused = "reshard", lone, "--fused-fixed", "*", "--to", passes, "-o", tmp_path / "passes"
+    fails(*refused, saying=["sink_mode", "--accept FIT007"])
     cli("reshard", tmp_path / "sunk", "--to", passes, "-o", tmp_path / "passes")
     assert "sink_mode: True" in (tmp_path / "passes" / "job.yaml").read_text()
     cli(*words, varied("graph", tmp_path / "one.yaml", alone))
